@@ -1,0 +1,1 @@
+"""The HTTP API of Cargo: transport, errors, and one module per resource."""

@@ -1,0 +1,26 @@
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before Prefect is imported, and inherited by every process that a test starts.
+os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="cargo-prefect-tests-")
+atexit.register(shutil.rmtree, os.environ["PREFECT_HOME"], ignore_errors=True)
+os.environ["DO_NOT_TRACK"] = "1"
+os.environ["PREFECT_SERVER_ANALYTICS_ENABLED"] = "false"
+for name in ("CARGO_API_TOKEN", "CARGO_WORKSPACE_UUID", "PREFECT_API_URL", "PREFECT_API_KEY"):
+    os.environ.pop(name, None)
+# A test that forgets the emulator must not fall back on Cargo's real address.
+os.environ["CARGO_BASE_URL"] = "http://127.0.0.1:9"
+
+
+@pytest.fixture
+def shared_data():
+    """Other people's data files, kept beside the checkout rather than in it."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside data sets are absent")
+    return folder
