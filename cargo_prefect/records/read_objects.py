@@ -1,0 +1,104 @@
+"""Reads what already has types: mappings, pandas and Polars frames, and Parquet."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from cargo_prefect.api.errors import InputError
+from cargo_prefect.records import names
+from cargo_prefect.records.cells import MAX_RECORD_SIZE, TOO_LARGE, Row, as_json, as_text, plain
+from cargo_prefect.records.reader import Numbered, Reading
+from cargo_prefect.records.storage import import_extra
+
+_BATCH_ROWS = 1000
+
+
+def read_mappings(records: Iterable[Any], reading: Reading) -> Numbered:
+    for number, record in enumerate(records, 1):
+        if type(record) is not dict and not isinstance(record, Mapping):
+            raise reading.error(number, f"a record must be a mapping, not {type(record).__name__}")
+        if None in record:  # Where csv.DictReader puts a row's extra cells.
+            raise reading.error(number, "a key is None, as when a row has too many cells")
+        row = {key if type(key) is str else as_text(key): cell for key, cell in record.items()}
+        if len(row) < len(record):
+            raise reading.error(number, "two keys have the same text")
+        reading.add_columns(row)
+        yield number, _normalise(row, number, reading)
+
+
+def is_frame(records: object) -> bool:
+    return any(hasattr(type(records), method) for method in ("itertuples", "collect_schema"))
+
+
+def read_frame(frame: Any, reading: Reading) -> Numbered:
+    if hasattr(type(frame), "itertuples"):
+        if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+            frame = frame.reset_index(level=named)
+        columns = [_pandas_cells(column) for _, column in frame.items()]
+        return _table(frame.columns, zip(*columns, strict=True), reading)
+    frame = frame.lazy().collect()
+    narrow = [column.cast(str).cast(float) for column in frame if str(column.dtype) == "Float32"]
+    return _table(frame.columns, frame.with_columns(narrow).iter_rows(), reading)
+
+
+def _pandas_cells(column: Any) -> Iterable[Any]:
+    if str(column.dtype) == "float64" and column.hasnans:
+        # One missing value makes pandas hold integers as floats, which would change every prompt.
+        present = column.dropna()
+        if ((present % 1 == 0) & (present.abs() <= 2**53)).all():
+            column = column.astype("Int64")
+    return column.to_numpy() if str(column.dtype) == "float32" else column  # type: ignore[no-any-return]
+
+
+def read_parquet(path: str, reading: Reading) -> Numbered:
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+
+    def cells(column: Any) -> Any:
+        if column.type == arrow.float32():  # Widening would turn 0.1 into 0.10000000149.
+            column = column.cast(arrow.string()).cast(arrow.float64())
+        elif arrow.types.is_timestamp(column.type) and column.type.unit == "ns":
+            with suppress(arrow.ArrowInvalid):
+                column = column.cast(arrow.timestamp("us", column.type.tz))
+        try:
+            return column.to_pylist()
+        except (ValueError, OverflowError):  # Finer or later than Python's dates and times go.
+            return column.cast(arrow.string()).to_pylist()
+
+    def rows(file: Any) -> Iterator[tuple[Any, ...]]:
+        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+            yield from zip(*map(cells, batch.columns), strict=True)
+
+    with open(path, "rb") as stream:
+        try:
+            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            yield from _table(file.schema_arrow.names, rows(file), reading)
+        except (arrow.ArrowException, OSError, UnicodeError):
+            raise InputError(f"Cannot read {reading.name}: it is empty, damaged, or not Parquet.") from None
+
+
+def _table(header: Iterable[Any], rows: Iterable[tuple[Any, ...]], reading: Reading) -> Numbered:
+    source = reading.name or "the frame"
+    keys = reading.columns = [as_text(name) or f"column_{at}" for at, name in enumerate(header, 1)]
+    names.refuse_duplicates(keys, source)
+    if keys:
+        names.require(reading.fields, keys, source)
+    for number, cells in enumerate(rows, 1):
+        yield number, _normalise(dict(zip(keys, cells, strict=True)), number, reading)
+
+
+def _normalise(row: Row, number: int, reading: Reading) -> Row:
+    size = 0
+    for key, cell in row.items():
+        if type(cell) is not str:
+            try:
+                cell = row[key] = plain(cell)
+            except InputError as error:
+                raise reading.error(number, f"{error} (column {key!r})") from None
+            if type(cell) in (dict, list):
+                cell = as_json(cell)
+            elif type(cell) not in (str, bytes):
+                continue
+        size += len(cell)
+    if size > MAX_RECORD_SIZE:
+        raise reading.error(number, TOO_LARGE)
+    return row

@@ -1,0 +1,82 @@
+"""The records of a run, from a file, a frame or any iterable of mappings."""
+
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+from cargo_prefect.api.errors import InputError
+from cargo_prefect.records.read_csv import read_csv
+from cargo_prefect.records.read_json import read_json
+from cargo_prefect.records.read_objects import is_frame, read_frame, read_mappings, read_parquet
+from cargo_prefect.records.read_xlsx import read_xlsx
+from cargo_prefect.records.reader import Numbered, Reading
+from cargo_prefect.records.storage import File
+
+
+@runtime_checkable
+class Frame(Protocol):
+    """A pandas or Polars frame, described without importing either."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Records: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Frame
+
+_READERS: dict[str, Callable[[str, Reading], Numbered]] = {
+    ".csv": read_csv,
+    ".tsv": read_csv,
+    ".txt": read_csv,
+    ".json": read_json,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".parquet": read_parquet,
+    ".xlsx": read_xlsx,
+}
+
+
+class Source:
+    """Yields each record with its line or row number, once.
+
+    `fields` are the prompt's. They help to find the header and the separator, and a table that lacks
+    one is refused before its first record.
+    """
+
+    def __init__(self, records: Records, *, encoding: str | None = None, fields: Iterable[str] = ()) -> None:
+        self._records: Any = records
+        self._file = File(records) if isinstance(records, str | os.PathLike) else None
+        self._reading = Reading(encoding=encoding, fields=tuple(fields))
+        if self._file:
+            self._file.require_suffix(_READERS, "read")
+            self._reading.name, self._reading.suffix = self._file.name, self._file.suffix
+            if _READERS[self._file.suffix] in (read_csv, read_json):
+                self._reading.unit = "line"
+        elif not is_frame(records) and (
+            isinstance(records, Mapping | bytes | io.IOBase) or not isinstance(records, Iterable)
+        ):
+            raise InputError(
+                "`records` must be a path, a URL, a frame or an iterable of mappings, "
+                f"not {type(records).__name__}."
+            )
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"Unknown `encoding` {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'.") from None
+
+    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        if self._file:
+            with self._file.reading() as path:
+                yield from _READERS[self._file.suffix](path, self._reading)
+        else:
+            yield from (read_frame if is_frame(self._records) else read_mappings)(
+                self._records, self._reading
+            )
+
+    @property
+    def columns(self) -> list[str]:
+        """Complete once iteration has ended."""
+        return list(self._reading.columns)
+
+    def describe(self, where: int) -> str:
+        return self._reading.describe(where)
