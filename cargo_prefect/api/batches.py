@@ -1,0 +1,176 @@
+"""Server-side batches: one action run over many records, with its runs and exports."""
+
+import asyncio
+import csv
+import gzip
+import io
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
+
+from cargo_prefect.api.base import JSON, Model, Resource, payload, segment
+from cargo_prefect.api.errors import APIError, OutcomeUnknownError, ReplyTimeoutError
+from cargo_prefect.api.retry import retrying
+
+T = TypeVar("T")
+
+FINAL_STATUSES = ("success", "error", "cancelled", "skipped")
+RECORD_FEE = 0.01
+EXPORT_PAGE = 10_000
+
+
+class Batch(Model):
+    uuid: str
+    workflow_uuid: str
+    status: str
+    error_message: str | None = None
+    nodes: list[JSON] | None = None
+    runs_count: int = 0
+    executed_runs_count: int = 0
+    failed_runs_count: int = 0
+    credits_used_count: float | None = None
+    created_at: datetime
+    finished_at: datetime | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.status in FINAL_STATUSES or self.finished_at is not None
+
+
+class Run(Model):
+    uuid: str
+    status: str
+    error_message: str | None = None
+    executions: list[JSON] = []
+
+
+class RunResult(Model):
+    """What one record of a batch came to. `input` tells which record; the order means nothing."""
+
+    uuid: str
+    status: str
+    error_message: str | None = None
+    input: Any = None
+    output: Any = None
+
+
+def batch_poll_pause(age: float) -> float:
+    return min(15.0, max(0.1, 0.15 * age))
+
+
+class Batches(Resource):
+    async def start_batch(self, action: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> Batch:
+        """Run an agent, tool or connector `action` over `records`. This spends, and is never repeated.
+
+        Cargo drops an action's `config`, so inputs belong in each record.
+        """
+        body = {"action": {"config": {}, **action}, "records": list(records)}
+        return await self._one(Batch, "batch", "POST", "orchestration/actions/execute-batch", body=body)
+
+    async def get_batch(self, uuid: str) -> Batch:
+        """One batch, as it stands. A batch whose status is `success` can hold failed runs."""
+        return await self._one(Batch, "batch", "GET", f"orchestration/batches/{segment(uuid)}")
+
+    async def list_batches(self, *, statuses: Sequence[str] | None = None) -> list[Batch]:
+        """The workspace's batches."""
+        return [batch async for batch in self.iter_batches(payload(statuses=statuses))]
+
+    async def iter_batches(self, filters: JSON) -> AsyncIterator[Batch]:
+        async for item in self._pages("batches", "GET", "orchestration/batches/list", filters):
+            yield Batch.parse(item)
+
+    async def wait_for_batch(self, uuid: str, *, timeout: float = 3600) -> Batch:
+        """Poll until the batch has ended. After a timeout it goes on running."""
+        started = time.monotonic()
+        while not (batch := await self.get_batch(uuid)).is_final:
+            age = time.monotonic() - started
+            if age >= timeout:
+                raise ReplyTimeoutError(f"Batch {uuid} is still {batch.status} after {timeout:g} s.")
+            await asyncio.sleep(min(batch_poll_pause(age), timeout - age))
+        return batch
+
+    async def cancel_batch(self, uuid: str) -> None:
+        """Stop a batch. One that has already ended is left as it is."""
+        try:
+            await self.request("POST", f"orchestration/batches/{segment(uuid)}/cancel", safe=True)
+        except APIError as error:
+            if error.reason != "batchAlreadyFinished":
+                raise
+
+    async def get_batch_results(self, uuid: str) -> list[RunResult]:
+        """Each run's input and output, with JSON types. Cargo's export can lag behind the batch."""
+        return [_result(row) for row in await self.export_runs(await self.get_batch(uuid))]
+
+    async def export_runs(self, batch: Batch) -> list[JSON]:
+        """The rows of Cargo's JSON export, unmodelled, since there can be very many."""
+        rows: dict[str, JSON] = {}
+        for offset in range(0, max(batch.runs_count, 1), EXPORT_PAGE):
+            body = payload(
+                workflow_uuid=batch.workflow_uuid,
+                batch_uuid=batch.uuid,
+                format="json",
+                limit=EXPORT_PAGE,
+                offset=offset,
+            )
+            try:
+                page = await self._export("orchestration/runs/download-outputs", body, json.loads)
+            except APIError as error:
+                if error.reason != "noRunsFound":
+                    raise
+                break
+            rows.update((row["_uuid"], row) for row in page)
+        return list(rows.values())
+
+    async def download_batch(self, uuid: str) -> list[dict[str, str]]:
+        """A finished batch's CSV export: the input columns, extra ones included, and the outputs as text."""
+        return await self._export(f"orchestration/batches/{segment(uuid)}/download", {}, _read_csv)
+
+    async def list_runs(self, batch_uuid: str) -> list[Run]:
+        """A batch's runs, without their inputs and outputs."""
+        return [run async for run in self.iter_runs(await self.get_batch(batch_uuid))]
+
+    async def iter_runs(self, batch: Batch) -> AsyncIterator[Run]:
+        filters = payload(workflow_uuid=batch.workflow_uuid, batch_uuid=batch.uuid)
+        async for item in self._pages("runs", "POST", "orchestration/runs/list", filters):
+            yield Run.parse(item)
+
+    async def get_run(self, uuid: str) -> RunResult:
+        """One run's input and output."""
+        reply = await self.request("GET", f"orchestration/runs/{segment(uuid)}", expect="run")
+        run = Run.parse(reply["run"])
+        return RunResult(
+            uuid=run.uuid,
+            status=run.status,
+            error_message=run.error_message,
+            input=(reply.get("runComputedConfigs") or {}).get("action"),
+            output=(reply.get("runContext") or {}).get("action"),
+        )
+
+    async def _export(self, path: str, body: JSON, read: Callable[[bytes], T]) -> T:
+        async def attempt() -> T:
+            # The address is short-lived, so each attempt asks for a new one.
+            reply = await self.request("POST", path, body=body, safe=True, expect="url")
+            content = await self.download(reply["url"])
+            try:
+                return read(gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content)
+            except (ValueError, OSError, EOFError, csv.Error):
+                raise OutcomeUnknownError("Cargo's export is garbled.") from None
+
+        return await retrying(attempt, safe=True, patience=self._patience)
+
+
+def _result(row: JSON) -> RunResult:
+    return RunResult(
+        uuid=row["_uuid"],
+        status=row["_status"],
+        error_message=row.get("_error_message") or None,
+        input=row.get("input"),
+        output=row.get("output"),
+    )
+
+
+def _read_csv(content: bytes) -> list[dict[str, str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
+    return list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))

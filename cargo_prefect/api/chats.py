@@ -1,0 +1,87 @@
+"""Chats. Creating one is free; its messages are what spend."""
+
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+
+from cargo_prefect.api.agents import AgentRef, Agents
+from cargo_prefect.api.base import JSON, Model, payload, segment
+from cargo_prefect.api.errors import ProtocolError
+from cargo_prefect.api.messages import Message
+
+
+class Chat(Model):
+    uuid: str
+    name: str | None = None
+    agent_uuid: str | None = None
+    release_uuid: str | None = None
+    heartbeat: JSON | None = None
+    credits_used_count: float | None = None
+    last_message: Message | None = None
+    created_at: datetime
+    deleted_at: datetime | None = None
+
+
+class Chats(Agents):
+    async def create_chat(
+        self,
+        name: str | None = None,
+        *,
+        agent_uuid: str | None = None,
+        release_uuid: str | None = None,
+        harness: str | None = None,
+        repeatable: bool = False,
+    ) -> Chat:
+        """Open a chat. With `repeatable`, a lost reply is retried and may leave an empty twin."""
+        body = payload(
+            name=name,
+            agent_uuid=agent_uuid,
+            release_uuid=release_uuid,
+            harness_slug=harness,
+            trigger={"type": "draft"},
+        )
+        chat = await self._one(Chat, "chat", "POST", "ai/chats", body=body, safe=repeatable)
+        if chat.credits_used_count:
+            raise ProtocolError(f"Cargo charged {chat.credits_used_count:g} credits for an empty chat.")
+        return chat
+
+    async def get_chat(self, uuid: str) -> Chat:
+        """One chat, with its cost so far and the state of its last message."""
+        return await self._one(Chat, "chat", "GET", f"ai/chats/{segment(uuid)}")
+
+    async def list_chats(
+        self,
+        agent: AgentRef | None = None,
+        *,
+        name: str | None = None,
+        release_uuid: str | None = None,
+        trigger_type: str | None = None,
+        message_statuses: Sequence[str] | None = None,
+        created_after: datetime | None = None,
+        created_before: datetime | None = None,
+    ) -> list[Chat]:
+        """The chats that match, oldest first. `name` must match exactly."""
+        filters = payload(
+            agent_uuid=(await self.get_agent(agent)).uuid if agent else None,
+            name=name,
+            release_uuid=release_uuid,
+            trigger_type=trigger_type,
+            message_statuses=message_statuses,
+            created_after=created_after,
+            created_before=created_before,
+        )
+        return sorted([chat async for chat in self.iter_chats(filters)], key=lambda chat: chat.created_at)
+
+    async def iter_chats(self, filters: JSON) -> AsyncIterator[Chat]:
+        """The chats that match Cargo's own `filters`, in its order, a page at a time."""
+        async for item in self._pages("chats", "GET", "ai/chats/list", filters):
+            # Cargo may match a name by substring.
+            if not item.get("deletedAt") and filters.get("name") in (None, item.get("name")):
+                yield Chat.parse(item)
+
+    async def rename_chat(self, uuid: str, name: str | None) -> Chat:
+        """Rename a chat. A chat that this package named can no longer be found by a retry."""
+        return await self._one(Chat, "chat", "PUT", f"ai/chats/{segment(uuid)}", body={"name": name})
+
+    async def delete_chat(self, uuid: str) -> None:
+        """Delete a chat, which also ends its heartbeat."""
+        await self._delete(f"ai/chats/{segment(uuid)}")

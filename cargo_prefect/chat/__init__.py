@@ -1,0 +1,1 @@
+"""Talking to an agent: sending once, waiting, and reading its answer."""
