@@ -1,0 +1,59 @@
+"""What an emulated agent is asked, and what it says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import exp
+from statistics import NormalDist
+from typing import Any
+
+from .samples import draw, sample
+
+_NORMAL = NormalDist()
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """One message or batch record, as the agent's model would see it."""
+
+    prompt: str
+    schema: dict[str, Any] | None = None
+    system_prompt: str = ""
+    model: str = ""
+    agent_name: str = ""
+    knowledge: dict[str, bytes] = field(default_factory=dict)
+    history: list[tuple[str, str]] = field(default_factory=list)
+    """The chat's earlier turns, as ("user" or "assistant", text)."""
+    is_heartbeat: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A responder's full say. Whatever is left as None takes the emulator's default."""
+
+    text: str | None = None
+    data: Any = None
+    error: str | None = None
+    latency: float | None = None
+    credits: float | None = None
+    status: str | None = None
+
+
+Responder = Callable[[Question], str | dict[str, Any] | list[Any] | Answer | None]
+
+
+def default_answer(prompt: str, schema: dict[str, Any] | None = None) -> Any:
+    """Text, or a value that is valid for `schema`. The same prompt always gets the same answer."""
+    number = draw(prompt)
+    if schema is None:
+        return f"Emulated answer {number:016x}: no model was called."
+    return sample(schema, f"{number:x}")
+
+
+def answer_latency(prompt: str, median: float, sigma: float = 0.0, seed: int = 0) -> float:
+    """Seconds that the answer to `prompt` takes: log-normal, and the same for every client."""
+    if not median or not sigma:
+        return median
+    quantile = ((draw(f"{seed}:{prompt}") >> 12) + 0.5) / 2**52
+    return median * exp(sigma * _NORMAL.inv_cdf(quantile))

@@ -1,0 +1,144 @@
+"""Turns a prompt into its outcome: the answer, how long it takes and what it costs."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic_core import to_json
+
+from .answers import Answer, Question, answer_latency, default_answer
+from .catalog import MODELS
+from .world import Json, Refusal, World, find, new_uuid
+
+TOOL_CREDITS = 0.1
+"""What an agent that has actions spends on them in each answer, beside the model."""
+
+_log = logging.getLogger(__name__)
+_DEFAULT = Answer()
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    status: str
+    text: str = ""
+    data: Any = None
+    error: str | None = None
+    latency: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    model_credits: float = 0.0
+    tool_credits: float = 0.0
+
+    @property
+    def credits(self) -> float:
+        return self.model_credits + self.tool_credits
+
+
+NO_CREDITS = Outcome("error", error="Not enough credits (notEnoughCredits).")
+
+
+def schema_of(output: Json | None) -> Json | None:
+    return output.get("jsonSchema") if output else None
+
+
+def check_output(world: World, output: Json | None) -> None:
+    if not world.quirks.accepts_schema_refs and b'"$ref":"' in to_json(output):
+        raise Refusal(400, message="output.jsonSchema: $ref is not supported.")
+
+
+def answering_release(world: World, agent_uuid: str | None, release_uuid: str | None) -> Json:
+    """The release that was asked for, or else the agent's deployed one."""
+    if agent_uuid is not None:
+        find(world.agents, agent_uuid, "agent")
+    if release_uuid is None:
+        release = find(world.deployed, agent_uuid or "", "release")
+    else:
+        release = find(world.releases, release_uuid, "release")
+    retired = release["status"] == "archived" and not world.quirks.archived_releases_answer
+    if retired or agent_uuid not in (None, release["agentUuid"]):
+        raise Refusal(404, "releaseNotFound")
+    return release
+
+
+def served_by(world: World, release: Json) -> Json:
+    """The release that really answers."""
+    return release | {"uuid": new_uuid()} if world.quirks.replies_from_other_release else release
+
+
+class Mind:
+    """One release's settings, ready to answer any number of prompts."""
+
+    def __init__(self, world: World, release: Json) -> None:
+        self._world, self._release = world, release
+
+    @cached_property
+    def _knowledge(self) -> dict[str, bytes]:
+        items = [item for resource in self._release["resources"] for item in resource.get("items", ())]
+        attached = {item.get("fileUuid") or item.get("folderUuid") for item in items}
+        return {
+            file.fields["name"]: file.content
+            for uuid, file in self._world.files.items()
+            if uuid in attached or not attached.isdisjoint(file.ancestors(self._world))
+        }
+
+    def think(
+        self,
+        prompt: str,
+        schema: Json | None,
+        history: Callable[[], list[tuple[str, str]]] = list,
+        *,
+        is_heartbeat: bool = False,
+    ) -> Outcome:
+        settings, release = self._world.settings, self._release
+        try:
+            answer = self._respond(prompt, schema, history, is_heartbeat)
+            text, data = answer.text, answer.data
+            if text is None and data is None and answer.error is None:
+                made = default_answer(prompt, schema)
+                text, data = (made, None) if schema is None else (to_json(made).decode(), made)
+            elif text is None:
+                text = "" if data is None else json.dumps(data, ensure_ascii=False)
+        except Exception as error:
+            _log.exception("The emulator could not make an answer.")
+            answer, text, data = Answer(error=f"The emulator could not make an answer: {error!r}"), "", None
+        tokens_in = (len(release["systemPrompt"]) + len(prompt)) // 4 + 1
+        tokens_out = len(text) // 4 + 1
+        credits = settings.credits_per_answer if answer.credits is None else answer.credits
+        if credits is None:
+            credits = (tokens_in + tokens_out) * MODELS[release["languageModelSlug"]].price / 1000
+        latency = answer.latency
+        if latency is None:
+            latency = answer_latency(prompt, settings.latency, settings.latency_sigma, settings.seed)
+        status = answer.status or ("success" if answer.error is None else "error")
+        tools = TOOL_CREDITS if release["actions"] else 0.0
+        return Outcome(status, text, data, answer.error, latency, tokens_in, tokens_out, credits, tools)
+
+    def _respond(
+        self,
+        prompt: str,
+        schema: Json | None,
+        history: Callable[[], list[tuple[str, str]]],
+        is_heartbeat: bool,
+    ) -> Answer:
+        world, release = self._world, self._release
+        if world.settings.responder is None:
+            return _DEFAULT
+        question = Question(
+            prompt=prompt,
+            schema=schema,
+            system_prompt=release["systemPrompt"],
+            model=release["languageModelSlug"],
+            agent_name=world.agents.get(release["agentUuid"], {}).get("name", ""),
+            knowledge=self._knowledge,
+            history=history(),
+            is_heartbeat=is_heartbeat,
+        )
+        said = world.settings.responder(question)
+        if isinstance(said, Answer):
+            return said
+        return Answer(text=said) if isinstance(said, str) else Answer(data=said)

@@ -1,0 +1,210 @@
+"""The emulated workspace: its settings, clock, entities and ledger."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import count, islice
+from random import Random
+from threading import RLock
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from .answers import Responder
+from .chat_index import ChatIndex
+from .faults import ArmedFault, RateLimit
+from .quirks import Quirks
+
+if TYPE_CHECKING:
+    from .batch import Batch
+    from .chat import Message
+    from .routes.content import File
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+# Ids come from their own generator: seeding the global one must not make two workspaces alike.
+_IDS = Random()
+
+
+def new_uuid() -> str:
+    digits = f"{_IDS.getrandbits(120):030x}"
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[12:15]}-a{digits[15:18]}-{digits[18:]}"
+
+
+@lru_cache(maxsize=4096)
+def _iso_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
+def milliseconds(moment: float) -> int:
+    return round(moment * 1000)
+
+
+def iso(moment: float) -> str:
+    second, rest = divmod(milliseconds(moment), 1000)
+    return f"{_iso_second(second)}.{rest:03}Z"
+
+
+class Refusal(Exception):
+    """An error reply."""
+
+    def __init__(self, status: int, reason: str | None = None, message: str | None = None) -> None:
+        super().__init__(status, reason, message)
+        self.status, self.reason, self.message = status, reason, message
+
+
+def find(entities: Mapping[str, T], key: str, noun: str) -> T:
+    if key not in entities:
+        raise Refusal(404, f"{noun}NotFound")
+    return entities[key]
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """One billed message, heartbeat or batch record."""
+
+    kind: str
+    prompt: str
+    credits: float
+    status: str
+    chat_uuid: str | None = None
+    batch_uuid: str | None = None
+    agent_uuid: str | None = None
+    release_uuid: str | None = None
+
+
+class Billed(Protocol):
+    def charges(self, now: float) -> Iterable[Charge]: ...
+
+
+@dataclass(slots=True)
+class RequestRecord:
+    """One request. `status` is what the client was sent, or 0 for no reply."""
+
+    route: str
+    path: str
+    query: Json
+    body: Any
+    time: float
+    authorized: bool
+    status: int = 0
+
+
+@dataclass
+class Settings:
+    responder: Responder | None = None
+    latency: float = 0.0
+    latency_sigma: float = 0.0
+    round_trip: float = 0.0
+    indexing_delay: float = 0.0
+    credits: float = 1e6
+    """The remaining balance."""
+    credits_per_answer: float | None = None
+    rate_limit: float | None = None
+    quirks: Quirks = field(default_factory=Quirks.from_env)
+    seed: int = 0
+
+
+class World:
+    """All state. Hold `lock` and call `tick` before touching it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.lock = RLock()
+        self.random = Random(settings.seed)
+        self.token = f"emulator-{new_uuid()}"
+        self.token_revoked = False
+        self.workspace_uuid = new_uuid()
+        self.user_uuid = new_uuid()
+        self.subscription_uuid = new_uuid()
+        self.workflow_uuid = new_uuid()
+        self.library_uuid = new_uuid()
+        self.download_url = ""
+
+        self.epoch = time.time() - time.monotonic()
+        self.now = self.born = self.clock()
+        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._event_order = count()
+
+        self.connectors: dict[str, Json] = {}
+        self.templates: dict[str, Json] = {}
+        self.agents: dict[str, Json] = {}
+        self.releases: dict[str, Json] = {}
+        self.drafts: dict[str, Json] = {}
+        self.deployed: dict[str, Json] = {}
+        self.folders: dict[str, Json] = {}
+        self.libraries: dict[str, Json] = {}
+        self.files: dict[str, File] = {}
+        self.paths: dict[str, File] = {}
+        self.chats = ChatIndex()
+        self.messages: dict[str, Message] = {}
+        self.batches: dict[str, Batch] = {}
+        self.batches_by_run_prefix: dict[str, Batch] = {}
+        self.downloads: dict[str, tuple[str, Callable[[], bytes]]] = {}
+        self.mcp_servers: dict[str, Json] = {}
+        self.memories: dict[str, Json] = {}
+        self.votes: dict[str, Json] = {}
+        self.documents: dict[str, list[Json]] = {}
+
+        self.billed: list[Billed] = []
+        self.spent = 0.0
+        self.faults: list[ArmedFault] = []
+        self.rate_limit = RateLimit()
+        self.requests: list[RequestRecord] = []
+        self.writes: list[str] = []
+
+    @property
+    def quirks(self) -> Quirks:
+        return self.settings.quirks
+
+    def clock(self) -> float:
+        return self.epoch + time.monotonic()
+
+    def schedule(self, moment: float, action: Callable[[], object]) -> None:
+        heapq.heappush(self._events, (moment, next(self._event_order), action))
+
+    def tick(self) -> None:
+        """Catches up with the clock. Whatever fell due runs in order, with `now` at its own moment."""
+        now = self.clock()
+        while self._events and self._events[0][0] <= now:
+            moment, _, action = heapq.heappop(self._events)
+            self.now = max(self.now, moment)
+            action()
+        self.now = max(self.now, now)
+
+    @property
+    def has_credits(self) -> bool:
+        return self.settings.credits > 1e-9
+
+    def spend(self, credits: float) -> None:
+        self.settings.credits -= credits
+        self.spent += credits
+
+    def entity(self, **fields: Any) -> Json:
+        """A new entity, with the fields that nearly all of them have."""
+        now = iso(self.now)
+        common = {"uuid": new_uuid(), "workspaceUuid": self.workspace_uuid}
+        return common | fields | {"createdAt": now, "updatedAt": now, "deletedAt": None}
+
+    def update(self, entity: Json, changes: Json) -> Json:
+        entity.update(changes, updatedAt=iso(self.now))
+        return entity
+
+    def check_folder(self, uuid: str | None, kind: str) -> None:
+        if uuid is not None and find(self.folders, uuid, "folder")["kind"] != kind:
+            raise Refusal(404, "folderNotFound")
+
+    def ordered(self, oldest_first: list[T]) -> Iterator[T]:
+        return reversed(oldest_first) if self.quirks.newest_first else iter(oldest_first)
+
+    def page(self, items: Iterable[T], query: Json) -> list[T]:
+        cap, offset = self.quirks.page_cap, query.get("offset", 0)
+        return list(islice(items, offset, offset + min(query.get("limit", cap), cap)))
+
+
+def matching(entities: Iterable[Json], query: Json, *keys: str) -> list[Json]:
+    """The entities that equal `query` on whichever of `keys` it has."""
+    return [each for each in entities if all(each.get(key) == query[key] for key in keys if key in query)]
