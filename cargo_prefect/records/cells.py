@@ -87,13 +87,13 @@ def _unwrap(value: Any) -> Any:
         return value.item()
     if isinstance(value, Enum):
         return value.value
-    if isinstance(value, bytearray | memoryview):
+    if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if hasattr(kind, "model_dump"):
         return value.model_dump()
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-    for base in (int, float, bytes):
+    for base in (int, float):
         if isinstance(value, base):
             return base(value)
     text = "".join(str(value))

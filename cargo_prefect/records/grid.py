@@ -46,9 +46,15 @@ def find_header(rows: list[list[str]], fields: Sequence[str]) -> int | None:
             padded = width > 2 and widest == 1 and all(len(title) >= len(row) for title in above)
             aligned = _indent(rows[best]) == _indent(row)
             is_header = score == best_score and widest < min(width, 3) and aligned and (gap or padded)
+            is_header = is_header and _mostly_wider(rows[index + 1 :], widest, default=position == 1)
         if is_header:
             best, best_score = index, score
     return best
+
+
+def _mostly_wider(rows: list[list[str]], width: int, *, default: bool) -> bool:
+    wider = [filled(row) > width for row in rows if any(row)]
+    return 2 * sum(wider) >= len(wider) if wider else default
 
 
 def _indent(row: list[str]) -> int:

@@ -75,7 +75,8 @@ def _parse(template: str) -> tuple[str, list[str]]:
             "The prompt holds '{{'. Write a field as {Column name}, and JSON with single braces. "
             + names.LITERAL_BRACES
         )
-    parts, slots, opened = [], [], []
+    parts, slots = [], []
+    opened: list[re.Match[str]] = []
     for token in _TOKEN.finditer(template):
         if token["field"]:
             parts.append("%s")

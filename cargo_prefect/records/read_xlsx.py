@@ -15,13 +15,18 @@ def read_xlsx(path: str, reading: Reading) -> Numbered:
     try:
         with open(path, "rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
             sheets = (
-                book.get_sheet_by_name(about.name)
+                book.get_sheet_by_name(about.name, load_merged_cells=False)
                 for about in book.sheets_metadata
                 if about.typ == calamine.SheetTypeEnum.WorkSheet
                 and about.visible == calamine.SheetVisibleEnum.Visible
             )
             sheet = _choose(sheets, reading)
-    except calamine.CalamineError:
+    except calamine.CalamineError as error:
+        if "Cell limit" in str(error):
+            raise InputError(
+                f"Cannot read {reading.name}: a sheet spans too many cells. "
+                "Look for a stray one far from the table."
+            ) from None
         raise InputError(
             f"Cannot read {reading.name}: it is empty, damaged, protected by a password, "
             "or not an Excel workbook."

@@ -38,7 +38,7 @@ class File:
             self.label = re.sub(r"//[^/]*@", "//", given).partition("?")[0]
             self._connect(given)
         else:
-            self._path = os.path.expanduser(given)
+            self._path = os.path.join(os.getcwd(), os.path.expanduser(given))
         self.name = os.path.basename(self.label)
         self.suffix = os.path.splitext(self.name)[1].lower()
 

@@ -67,7 +67,7 @@ class _Sheet:
             self._spill(row, column, text)
             text = text[:_PART] + _CONTINUED
         if text:
-            _write_text(self._sheet, row, column, text)
+            self._sheet.write_string(row, column, text)
 
     def _widen(self, column: int) -> None:
         if column not in self._wide:  # Excel shows ### for a date that does not fit.
@@ -85,15 +85,7 @@ class _Sheet:
         self._overflow_row += 1
         self._overflow.write_string(self._overflow_row, 0, xl_rowcol_to_cell(row, column))
         for position, start in enumerate(range(_PART, len(text), _PART), 1):
-            _write_text(self._overflow, self._overflow_row, position, text[start : start + _PART])
-
-
-def _write_text(sheet: Any, row: int, column: int, text: str) -> None:
-    if text.startswith("<r>") and text.endswith("</r>"):
-        # XlsxWriter takes such a string for its own markup, and would not escape it.
-        sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])
-    else:
-        sheet.write_string(row, column, text)
+            self._overflow.write_string(self._overflow_row, position, text[start : start + _PART])
 
 
 def _is_excel_number(cell: Any) -> bool:
