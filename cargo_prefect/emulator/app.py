@@ -98,15 +98,15 @@ class Exchange:
         try:
             result = self._fetch() if self.download else self._dispatch()
         except Refusal as refusal:
-            self._record(refusal.status, None, malformed=isinstance(refusal, InvalidPayload))
+            self.record()
             flattened = world.quirks.refusals_are_400 and refusal.reason not in (None, *_DOCUMENTED_STATUSES)
             return self.error(400 if flattened else refusal.status, refusal.reason, refusal.message)
         if result is None or isinstance(result, Response):
             response = result or Response(status_code=204)
-            self._record(response.status_code, None)
+            self.record(response.status_code)
             return response
         status, reply = result if isinstance(result, tuple) else (200, result)
-        self._record(status, reply)
+        self.record(status, reply)
         if world.quirks.unknown_fields:
             reply = {key: _with_novelty(value) for key, value in reply.items()} | _NOVELTY
         return _json(status, reply)
@@ -142,22 +142,22 @@ class Exchange:
             world.writes.append(route.name)
         return result
 
-    def _record(self, status: int, reply: Json | None, *, malformed: bool = False) -> None:
+    def record(self, status: int | None = None, reply: Json | None = None) -> None:
+        """Keeps the request for the conformance check, and the reply too if it has a `status`."""
         folder, quirks = os.environ.get("CARGO_EMULATOR_RECORD"), self.world.quirks
-        if not folder or "x-cargo-origin" not in self.headers or self.download:
+        if not folder or self.download:
             return
         exchange = {
-            "origin": self.headers["x-cargo-origin"],
+            "origin": self.headers.get("x-cargo-origin", ""),
             "route": self.log.route,
             "method": self.method,
             "path": self.path,
             "query": self.log.query,
             "body": self.log.body,
-            "malformed": malformed,
-            "status": status,
-            # These quirks invent values that no version of the vendor's types has.
-            "reply": None if quirks.unknown_status or quirks.unknown_parts else reply,
         }
+        # These two quirks invent values that no version of the vendor's types has.
+        if status is not None and not (quirks.unknown_status or quirks.unknown_parts):
+            exchange.update(status=status, reply=reply)
         record(folder, exchange)
 
 
@@ -204,6 +204,7 @@ class App:
 
     async def _misbehave(self, exchange: Exchange, fault: Fault) -> Response | None:
         world = self._world
+        exchange.record()
         if fault.kind == "late":
             with world.lock:
                 world.schedule(world.now + fault.seconds, exchange.act)

@@ -61,6 +61,11 @@ def _flatten(schema: Schema | bool, root: Schema, place: str, depth: int) -> Sch
         keyword = "anyOf" if "anyOf" in schema else "oneOf"
         nulls = [b for b in schema[keyword] if isinstance(b, dict) and b.get("type") == "null"]
         others = [b for b in schema[keyword] if b not in nulls]
+        if {"type": "string"} in others and any(
+            isinstance(b, dict) and b.get("type") == "number" for b in others
+        ):
+            # Pydantic writes a Decimal this way, and not every string is one.
+            others.remove({"type": "string"})
         choices = (others or nulls) if depth < _SHALLOW else (nulls or others)
         branches = [choices[draw(place + "|") % len(choices)]]
     else:
