@@ -16,6 +16,8 @@ for name in ("CARGO_API_TOKEN", "CARGO_WORKSPACE_UUID", "PREFECT_API_URL", "PREF
 # A test that forgets the emulator must not fall back on Cargo's real address.
 os.environ["CARGO_BASE_URL"] = "http://127.0.0.1:9"
 
+pytest_plugins = ["cargo_prefect.testing"]
+
 
 @pytest.fixture
 def shared_data():
@@ -24,3 +26,16 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the outside data sets are absent")
     return folder
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def client(cargo_emulator):
+    from cargo_prefect.api.client import CargoClient
+
+    async with CargoClient(cargo_emulator.token, cargo_emulator.url) as client:
+        yield client

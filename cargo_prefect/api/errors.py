@@ -11,8 +11,8 @@ CargoError
 ├── UnavailableError            Cargo did not act on the request; try again later
 ├── OutcomeUnknownError         Cargo may have acted on the request; look before repeating it
 ├── ProtocolError               Cargo's reply contradicts what we assume of it
-├── ReplyError                  the agent's message failed or was cancelled
-│   ├── InvalidAnswerError      the answer breaks the schema; has `text`
+├── ReplyError                  the agent's message failed or was cancelled; has `text` and `credits`
+│   ├── InvalidAnswerError      the answer breaks the schema
 │   └── ReplyTimeoutError
 ├── DraftConflictError          the draft holds someone's unfinished edits
 ├── GateError                   a candidate release failed its test cases
@@ -73,13 +73,14 @@ class ProtocolError(CargoError):
 
 
 class ReplyError(CargoError):
-    pass
+    def __init__(self, message: str, *, text: str = "", credits: float | None = None) -> None:
+        super().__init__(message)
+        self.text = text
+        self.credits = credits
 
 
 class InvalidAnswerError(ReplyError):
-    def __init__(self, message: str, *, text: str = "") -> None:
-        super().__init__(message)
-        self.text = text
+    pass
 
 
 class ReplyTimeoutError(ReplyError):

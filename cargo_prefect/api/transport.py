@@ -21,11 +21,11 @@ from httpx_aiohttp import AiohttpTransport
 
 from cargo_prefect import __version__
 from cargo_prefect.api import errors
+from cargo_prefect.api.environment import DEFAULT_BASE_URL
 from cargo_prefect.api.retry import LongPauseError, RateLimitedError, retrying
 from cargo_prefect.api.secrets import MASK, secrets_in
 from cargo_prefect.api.throttle import MAX_REQUESTS, shared_throttle
 
-DEFAULT_BASE_URL = "https://api.getcargo.io"
 REQUEST_TIMEOUT = 360.0
 
 _FIRST_CONTACT_PATIENCE = 8.0  # A mistyped address should not take minutes to report.
@@ -98,6 +98,10 @@ class Transport:
     async def aclose(self) -> None:
         while self._pools:
             await self._pools.popitem()[1].aclose()
+
+    def twin(self) -> Self:
+        """A new client with the same credentials, for another event loop."""
+        return type(self)(self._token, self.base_url, self.workspace_uuid, patience=self.patience)
 
     def now(self) -> float:
         """The time on Cargo's clock, up to a second slow, for comparing with its `createdAt` values."""

@@ -40,10 +40,8 @@ class OutputSchema:
                 "output_schema is not a JSON Schema, as it would accept any answer. "
                 'Write it like {"type": "object", "properties": {"score": {"type": "integer"}}}.'
             )
-        # Without `$schema`, so that nothing is ever fetched; the dialect is the current one.
-        self.json.pop("$schema", None)
         try:
-            self._validator = jsonschema_rs.validator_for(self.json)
+            self._validator = jsonschema_rs.validator_for(self.json, retriever=_fetch_nothing)
         except jsonschema_rs.ValidationError as error:
             where = ".".join(map(str, error.instance_path)) or "its top level"
             raise InputError(
@@ -90,6 +88,10 @@ class OutputSchema:
     def parse_to_json(self, text: str) -> Any:
         value = self.parse(text)
         return value.model_dump(mode="json", by_alias=True) if self.model else value
+
+
+def _fetch_nothing(uri: str) -> Any:
+    raise ValueError("only references within the schema itself are followed")
 
 
 def _breaks(path: Any, rule: str) -> str:

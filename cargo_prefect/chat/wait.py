@@ -1,0 +1,131 @@
+"""Waiting for a reply, reading it, and cancelling it."""
+
+import asyncio
+import time
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from cargo_prefect.api.base import JSON
+from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import InvalidAnswerError, OutOfCreditsError, ReplyError, ReplyTimeoutError
+from cargo_prefect.api.messages import Message
+from cargo_prefect.api.transport import means_out_of_credits
+from cargo_prefect.chat.handle import MessageHandle
+from cargo_prefect.chat.schema import OutputSchema, SchemaLike
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+class Reply(BaseModel):
+    """An agent's answer."""
+
+    text: str
+    data: Any = None
+    """The structured answer: an instance of the Pydantic model, or the JSON value."""
+    credits: float | None = None
+    """None when Cargo does not say."""
+    error: str | None = None
+    """Set only by `read_replies`; waiting for a failed reply raises."""
+    sources: list[str] = []
+    evaluation: JSON | None = None
+    chat_uuid: str
+    message_uuid: str
+    created_at: datetime
+
+
+def poll_pause(age: float) -> float:
+    """A share of the time waited so far, so that the delay is small beside the answer's own."""
+    return min(10.0, max(0.12, 0.11 * age))
+
+
+def failure_of(message: Message) -> str | None:
+    """Why a finished message is not an answer, if it is not."""
+    if message.status == "success":
+        return None if message.text.strip() else "The agent finished without writing an answer."
+    if message.status == "cancelled":
+        return "The message was cancelled."
+    return message.error_message or f"The message ended with the status {message.status!r}."
+
+
+async def credits_of(client: CargoClient, message: Message, *, only_reply: bool) -> float | None:
+    """What a finished message cost. Its `usage` may be missing, and may leave out its tool calls."""
+    model, tools = message.model_credits, message.tool_credits
+    if model is not None and not tools:
+        return model
+    if only_reply:
+        chat = await client.get_chat(message.chat_uuid)
+        if chat.credits_used_count and (not chat.last_message or chat.last_message.uuid == message.uuid):
+            return max(chat.credits_used_count, model or 0)
+    return None if model is None else model + tools if tools > model else model
+
+
+def read_reply(message: Message, schema: OutputSchema | None, credits: float | None) -> Reply:
+    """A finished message as a `Reply`, whose `error` says why it is no answer."""
+    reply = Reply(
+        text=message.text,
+        credits=credits,
+        error=failure_of(message),
+        sources=message.sources,
+        evaluation=message.evaluation,
+        chat_uuid=message.chat_uuid,
+        message_uuid=message.uuid,
+        created_at=message.created_at,
+    )
+    if not reply.error and (schema := schema or OutputSchema.of_output(message.output)):
+        try:
+            reply.data = schema.parse(reply.text)
+        except InvalidAnswerError as error:
+            reply.error = str(error)
+    return reply
+
+
+async def wait_for_reply(
+    client: CargoClient,
+    handle: MessageHandle,
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+    output_schema: SchemaLike | None = None,
+) -> Reply:
+    """Poll until the reply is finished. After a timeout it goes on, and can be waited for again."""
+    source = handle.output_schema if output_schema is None else output_schema
+    schema = None if source is None else OutputSchema(source)
+    who = f"Agent {handle.agent_name!r}, chat {handle.chat_uuid}"
+    started = time.monotonic()
+    while not ((message := await _fetch(client, handle)) and message.is_final):
+        if message:
+            handle = handle.model_copy(update={"reply_uuid": message.uuid})
+        age = time.monotonic() - started
+        if age >= timeout:
+            raise ReplyTimeoutError(f"{who}: no answer after {timeout:g} s. It is still running on Cargo.")
+        await asyncio.sleep(min(poll_pause(age), timeout - age))
+    reply = read_reply(message, schema, await credits_of(client, message, only_reply=handle.opened_chat))
+    if reply.error is None:
+        return reply
+    if means_out_of_credits(message.error_message):
+        raise OutOfCreditsError(
+            f"{who}: {reply.error} Add credits, then run again.", reason="notEnoughCredits"
+        )
+    kind = ReplyError if failure_of(message) else InvalidAnswerError
+    raise kind(f"{who}: {reply.error}", text=reply.text, credits=reply.credits)
+
+
+async def cancel_reply(client: CargoClient, handle: MessageHandle, *, timeout: float = 20.0) -> None:
+    """Stop the reply to a message. A queued question has none yet, so its turn is waited for."""
+    started = time.monotonic()
+    while (message := await _fetch(client, handle)) is None:
+        age = time.monotonic() - started
+        if age >= timeout:
+            raise ReplyTimeoutError(
+                f"The message in chat {handle.chat_uuid} is still queued; cancel it later."
+            )
+        await asyncio.sleep(poll_pause(age))
+    if not message.is_final:
+        await client.cancel_messages([message.uuid])
+
+
+async def _fetch(client: CargoClient, handle: MessageHandle) -> Message | None:
+    if handle.reply_uuid:
+        return await client.get_message(handle.reply_uuid)
+    return handle.reply_in(await client.list_messages(handle.chat_uuid))

@@ -1,0 +1,136 @@
+"""Making an async task, and its sync twin, from one coroutine function that takes a client."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.utilities.annotations import BaseAnnotation, opaque, unmapped
+from pydantic import BaseModel
+
+from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import InputError
+from cargo_prefect.blocks import CargoCredentials
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Prefect kills a cancelled run's process 30 s after it has signalled it.
+_CLEAN_UP_SECONDS = 25.0
+
+
+class CargoTask(Task[..., Any]):
+    """A task that annotates its own arguments, which users would otherwise have to do.
+
+    Prefect would walk every record, at 40 µs each, and `map` would iterate over the fields of a block.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._annotate(args, kwargs, _skip_records)
+        return super().__call__(*args, **kwargs)
+
+    def submit(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._annotate(args, kwargs, _skip_records)
+        return super().submit(*args, **kwargs)
+
+    def map(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._annotate(args, kwargs, _keep_whole)
+        return super().map(*args, **kwargs)
+
+    def with_options(self, **options: Any) -> Any:
+        task = super().with_options(**{"cache_policy": self.cache_policy, **options})
+        task.__class__ = CargoTask
+        return task
+
+    def _annotate(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], annotate: Callable[[str, Any], Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        names = list(inspect.signature(self.fn).parameters)
+        positional = tuple(annotate(name, value) for name, value in zip(names, args, strict=False))
+        return positional + args[len(names) :], {
+            name: annotate(name, value) for name, value in kwargs.items()
+        }
+
+
+def _skip_records(name: str, value: Any) -> Any:
+    if name != "records" or isinstance(value, BaseAnnotation):
+        return value
+    # A list of futures, as `map` returns, still has to be resolved.
+    if isinstance(value, (list, tuple)) and value and not isinstance(value[0], Mapping):
+        return value
+    return opaque(value)
+
+
+def _keep_whole(name: str, value: Any) -> Any:
+    return unmapped(value) if isinstance(value, (BaseModel, Mapping)) else value
+
+
+def async_task(
+    function: Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]],
+) -> Task[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]]:
+    """A task like `function`, with credentials where that takes a client."""
+
+    async def run(cargo: CargoCredentials, *args: P.args, **kwargs: P.kwargs) -> R:
+        if not isinstance(cargo, CargoCredentials):
+            raise InputError(
+                f"The first argument of {function.__name__} must be a CargoCredentials block, "
+                f"not {type(cargo).__name__}. Use CargoCredentials.load(name) or CargoCredentials.from_env()."
+            )
+        async with cargo.get_client() as client:
+            return await function(client, *args, **kwargs)
+
+    signature = inspect.signature(function)
+    cargo = inspect.Parameter("cargo", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=CargoCredentials)
+    return _task(
+        run, function, signature.replace(parameters=[cargo, *list(signature.parameters.values())[1:]])
+    )
+
+
+def sync_task(task: Task[P, Coroutine[Any, Any, R]]) -> Task[P, R]:
+    """The same task, for sync flows."""
+
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        return run_in_thread(task.fn(*args, **kwargs))
+
+    return _task(run, task.fn, inspect.signature(task.fn))
+
+
+def _task(run: Any, like: Callable[..., Any], signature: inspect.Signature) -> CargoTask:
+    run.__name__ = like.__name__
+    run.__qualname__ = f"{run.__qualname__}.{like.__name__}"
+    run.__doc__ = like.__doc__
+    run.__signature__ = signature
+    # Two blocks that differ only in their secret share a cache key, so a cache could cross workspaces.
+    return CargoTask(run, name=like.__name__, cache_policy=NO_CACHE)
+
+
+def run_in_thread(coroutine: Coroutine[Any, Any, R]) -> R:
+    """Run on a private loop. A signal or timeout here cancels the coroutine, and lets it clean up."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    task = loop.create_task(coroutine)
+    done = threading.Event()
+
+    def serve() -> None:
+        try:
+            with runner:
+                runner.run(asyncio.wait([task]))
+        finally:
+            done.set()
+
+    threading.Thread(target=contextvars.copy_context().run, args=(serve,), daemon=True).start()
+    try:
+        # In short waits, since Prefect's timeouts can only interrupt a thread that runs Python code.
+        while not done.wait(0.1):
+            pass
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # The loop has just closed.
+            loop.call_soon_threadsafe(task.cancel)
+        done.wait(_CLEAN_UP_SECONDS)
+        raise
+    return task.result()
