@@ -1,13 +1,34 @@
 """Agents, and finding one by its name."""
 
 import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from enum import Enum
+from typing import Any
 
-from cargo_prefect.api.base import JSON, Model, Resource, segment
+from pydantic.alias_generators import to_camel
+
+from cargo_prefect.api.base import JSON, Model, Resource, payload, segment
 from cargo_prefect.api.errors import InputError, NotFoundError, near_matches
+from cargo_prefect.api.once import SETTLE, create_once
 from cargo_prefect.api.releases import Release
 
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
+DEFAULT_ICON = {"color": "blue", "face": "🤖"}
+
+
+class Keep(Enum):
+    """The default of an update's field, since None clears it."""
+
+    KEEP = "keep"
+
+
+KEEP = Keep.KEEP
+
+
+def changes(**fields: Any) -> JSON:
+    """An update's body in Cargo's spelling. Unlike `payload`, it sends None."""
+    return {to_camel(name): value for name, value in fields.items() if value is not KEEP}
 
 
 class Agent(Model):
@@ -54,6 +75,65 @@ class Agents(Resource):
         if found := agent_named(wanted, agents):
             return found
         raise InputError(f"No agent is named {wanted!r}.{near_matches(wanted, (a.name for a in agents))}")
+
+    async def create_agent(
+        self,
+        name: str,
+        *,
+        description: str | None = None,
+        icon: Mapping[str, str] | None = None,
+        folder_uuid: str | None = None,
+        triggers: Sequence[Mapping[str, Any]] | None = None,
+        settle: float = SETTLE,
+    ) -> Agent:
+        """Create an empty agent, once even if the reply is lost. Cargo lets two agents share a name."""
+        body = payload(
+            name=name,
+            description=description,
+            icon=icon or DEFAULT_ICON,
+            folder_uuid=folder_uuid,
+            triggers=triggers,
+        )
+        before = {agent.uuid for agent in await self.list_agents()}
+
+        async def look() -> Agent | None:
+            return next(
+                (a for a in await self.list_agents() if a.name == name and a.uuid not in before), None
+            )
+
+        return await create_once(
+            lambda: self._one(Agent, "agent", "POST", "ai/agents", body=body), look, settle
+        )
+
+    async def update_agent(
+        self,
+        agent: AgentRef,
+        *,
+        name: str | Keep = KEEP,
+        description: str | Keep | None = KEEP,
+        icon: Mapping[str, str] | Keep = KEEP,
+        folder_uuid: str | Keep | None = KEEP,
+        triggers: Sequence[Mapping[str, Any]] | Keep = KEEP,
+    ) -> Agent:
+        """Change the fields that are given. None clears one, and `triggers` replaces them all."""
+        body = changes(name=name, description=description, icon=icon, folder_uuid=folder_uuid)
+        if triggers is not KEEP:
+            body["triggers"] = [without_schedule_id(trigger) for trigger in triggers]
+        return await self._one(Agent, "agent", "PUT", f"ai/agents/{await self._agent_uuid(agent)}", body=body)
+
+    async def delete_agent(self, agent: AgentRef) -> None:
+        """Delete an agent. Its stored knowledge files stay."""
+        await self._delete(f"ai/agents/{await self._agent_uuid(agent)}")
+
+    async def _agent_uuid(self, agent: AgentRef) -> str:
+        """Costs a request only for a name."""
+        wanted = agent.uuid if isinstance(agent, Agent) else str(agent)
+        return wanted.lower() if UUID.fullmatch(wanted) else (await self.get_agent(wanted)).uuid
+
+
+def without_schedule_id(trigger: Mapping[str, Any]) -> JSON:
+    """Cargo adds this id to a cron trigger, and does not take it back."""
+    return {key: value for key, value in trigger.items() if key != "temporalScheduleWorkflowId"}
 
 
 def agent_named(name: str, agents: list[Agent]) -> Agent | None:

@@ -8,11 +8,12 @@ MASK = "<hidden>"
 
 _SECRET_KEYS = frozenset(
     {"accessToken", "refreshToken", "clientSecret", "authentication", "secretValue", "webhookSecret"}
+    | {"apiKey", "password", "authorization", "Authorization"}
 )
 # Users' and agents' own data, where those key names mean nothing.
 _USER_DATA_KEYS = frozenset({"jsonSchema", "parts", "records"})
-# An MCP server's address often carries its key, as a password or in the query.
-_URL_SECRET = re.compile(r"(?<=://)[^/@]+(?=@)|(?<=\?).+")
+# An MCP server's address often carries its key: as a password, as a long step of the path, or in the query.
+_URL_SECRET = re.compile(rf"(?<=://)[^/@]+(?=@)|(?<=[^/]/)(?:[^/?]{{20,}}|{MASK})|(?<=\?).+")
 
 
 def mask(value: Any) -> Any:

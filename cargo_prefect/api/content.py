@@ -1,0 +1,178 @@
+"""Files, by uuid or by path, and the libraries that hold them."""
+
+import mimetypes
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from cargo_prefect.api.agents import KEEP, UUID, Keep, changes
+from cargo_prefect.api.base import JSON, Model, Resource, payload, segment
+from cargo_prefect.api.errors import InputError, ProtocolError
+from cargo_prefect.api.once import SETTLE, create_once
+
+MAX_FILE_BYTES = 100_000_000
+
+_OFFICE = "application/vnd.openxmlformats-officedocument"
+_MORE_TYPES = {
+    ".md": "text/markdown",
+    ".docx": f"{_OFFICE}.wordprocessingml.document",
+    ".pptx": f"{_OFFICE}.presentationml.presentation",
+    ".xlsx": f"{_OFFICE}.spreadsheetml.sheet",
+}
+
+
+class File(Model):
+    uuid: str
+    name: str
+    path: str | None = None
+    """Known only when the file was asked for by its path."""
+    size: int | None = None
+    content_type: str | None = None
+    folder_uuid: str | None = None
+    library_uuid: str | None = None
+    open_ai_file_id: str | None = None
+    is_indexed_in_open_ai_vector_store: bool = False
+
+    @property
+    def is_searchable(self) -> bool:
+        return self.is_indexed_in_open_ai_vector_store
+
+
+class Library(Model):
+    uuid: str
+    name: str
+    kind: str | None = None
+    folder_uuid: str | None = None
+    connector_uuid: str | None = None
+    extractor_slug: str | None = None
+    config: JSON | None = None
+
+
+class Content(Resource):
+    async def upload_file(
+        self, path: str, content: bytes | str, *, content_type: str | None = None, index: bool = True
+    ) -> File:
+        """Store `content` at a path on Cargo, overwriting what is there. Nothing is mirrored to git."""
+        data = content.encode() if isinstance(content, str) else content
+        if not 0 < len(data) <= MAX_FILE_BYTES:
+            raise InputError(f"{path} is {'over 100 MB' if data else 'empty'}, so Cargo cannot store it.")
+        query = payload(
+            index_mode="vectorStore" if index else None,
+            mirror_to_context=False,
+            content_type=content_type or _content_type(path),
+        )
+        return _located(await self.request("PUT", _object(path), query=query, content=data, expect="file"))
+
+    async def list_files(
+        self, *, folder_uuid: str | None = None, library_uuid: str | None = None
+    ) -> list[File]:
+        """The workspace's files, or those of one folder or library."""
+        query = payload(folder_uuid=folder_uuid, library_uuid=library_uuid)
+        return await self._many(File, "files", "GET", "content/files/list", query=query)
+
+    async def find_files(self, prefix: str = "") -> list[File]:
+        """The files whose path starts with `prefix`, each with its `path`."""
+        files: list[File] = []
+        cursors: list[str | None] = [None]
+        while True:
+            query = payload(prefix=prefix or None, cursor=cursors[-1], limit=1000)
+            page = await self.request("GET", "content/objects", query=query, expect="objects")
+            files += map(_located, page["objects"])
+            if not page.get("nextCursor"):
+                return files
+            if page["nextCursor"] in cursors:
+                raise ProtocolError("Cargo ignores the cursor of GET content/objects, so it cannot be paged.")
+            cursors.append(page["nextCursor"])
+
+    async def get_file(self, file: str) -> File:
+        """A file's details, by its uuid or its path."""
+        if UUID.fullmatch(file):
+            return await self._one(File, "file", "GET", f"content/files/{file}")
+        return _located(await self.request("GET", _object(file), query={"meta": True}, expect="file"))
+
+    async def read_file(self, file: str) -> bytes:
+        """A file's content, by its uuid or its path."""
+        route = f"content/files/{file}/raw" if UUID.fullmatch(file) else _object(file)
+        content: bytes = await self.request("GET", route, raw=True)
+        return content
+
+    async def update_file(
+        self, uuid: str, *, name: str | Keep = KEEP, folder_uuid: str | Keep | None = KEEP
+    ) -> File:
+        """Rename or move a file."""
+        body = changes(name=name, folder_uuid=folder_uuid)
+        return await self._one(File, "file", "PUT", f"content/files/{segment(uuid)}", body=body)
+
+    async def delete_file(self, file: str) -> None:
+        """Delete a file, by its uuid or its path. A release that lists it can no longer read it."""
+        await self._delete(f"content/files/{file}" if UUID.fullmatch(file) else _object(file))
+
+    async def list_libraries(self) -> list[Library]:
+        """The workspace's libraries."""
+        return await self._many(Library, "libraries", "GET", "content/libraries/list")
+
+    async def get_library(self, uuid: str) -> Library:
+        """One library."""
+        return await self._one(Library, "library", "GET", f"content/libraries/{segment(uuid)}")
+
+    async def create_library(
+        self,
+        name: str,
+        *,
+        connector_uuid: str,
+        extractor_slug: str,
+        config: Mapping[str, Any] | None = None,
+        folder_uuid: str | None = None,
+        settle: float = SETTLE,
+    ) -> Library:
+        """Create a library that a connector fills, once even if the reply is lost."""
+        body = payload(
+            name=name,
+            connector_uuid=connector_uuid,
+            extractor_slug=extractor_slug,
+            config=config or {},
+            folder_uuid=folder_uuid,
+        )
+        before = {library.uuid for library in await self.list_libraries()}
+
+        async def look() -> Library | None:
+            libraries = await self.list_libraries()
+            return next((each for each in libraries if each.name == name and each.uuid not in before), None)
+
+        return await create_once(
+            lambda: self._one(Library, "library", "POST", "content/libraries/create", body=body), look, settle
+        )
+
+    async def update_library(
+        self,
+        uuid: str,
+        *,
+        name: str | Keep = KEEP,
+        config: Mapping[str, Any] | Keep = KEEP,
+        folder_uuid: str | Keep | None = KEEP,
+    ) -> Library:
+        """Change the fields that are given."""
+        body = changes(name=name, config=config, folder_uuid=folder_uuid)
+        return await self._one(Library, "library", "PATCH", f"content/libraries/{segment(uuid)}", body=body)
+
+    async def delete_library(self, uuid: str) -> None:
+        """Delete a library. Cargo refuses while it holds files."""
+        await self._delete(f"content/libraries/{segment(uuid)}")
+
+
+def _object(path: str) -> str:
+    return "content/objects/" + "/".join(map(segment, path.removeprefix("/").split("/")))
+
+
+def _located(reply: JSON) -> File:
+    return File.parse({**reply["file"], "path": reply.get("path")})
+
+
+@cache
+def _types() -> dict[str, str]:
+    # Python's own table: the machine's differs, and Windows calls a CSV file a spreadsheet.
+    return mimetypes.MimeTypes().types_map[True] | _MORE_TYPES
+
+
+def _content_type(path: str) -> str:
+    return _types().get("." + path.rpartition(".")[2].lower(), "application/octet-stream")

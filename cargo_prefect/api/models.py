@@ -1,0 +1,76 @@
+"""Language models with their prices, and the connectors that serve them."""
+
+from cargo_prefect.api.base import JSON, Model, Resource, payload, segment
+from cargo_prefect.api.errors import InputError, near_matches
+
+MODEL_INTEGRATIONS = ("openAi", "anthropic")
+
+
+class Connector(Model):
+    uuid: str
+    name: str = ""
+    integration_slug: str
+    is_default: bool = False
+
+
+class LanguageModel(Model):
+    slug: str
+    name: str = ""
+    integration_slug: str
+    connector_uuid: str
+    is_reasoning: bool = False
+    credits: JSON | None = None
+
+    @property
+    def price(self) -> float | None:
+        """Credits for 1,000 tokens, or None if Cargo states no price by the token."""
+        cost = (self.credits or {}).get("cost") or {}
+        if "token" not in str(cost.get("unit")).lower() or cost.get("cost") is None:
+            return None
+        return float(cost["cost"] * (1000 / (cost.get("unitsCount") or 1)))
+
+
+class Models(Resource):
+    async def list_connectors(self, integration_slug: str | None = None) -> list[Connector]:
+        """The workspace's connectors, without their `config`, which holds other services' keys."""
+        query = payload(integration_slug=integration_slug)
+        reply = await self.request("GET", "connection/connectors/list", query=query, expect="connectors")
+        return [Connector.parse({**item, "config": None}) for item in reply["connectors"]]
+
+    async def list_models(self) -> list[LanguageModel]:
+        """Every language model, with its price, on the default connector of its integration."""
+        connectors = _serving(await self.list_connectors(), None)
+        return [model for connector in connectors for model in await self._models(connector)]
+
+    async def find_model(self, name: str, *, connector_uuid: str | None = None) -> LanguageModel:
+        """The model with this slug or name, on `connector_uuid` if that connector serves it."""
+        connectors = _serving(await self.list_connectors(), connector_uuid)
+        # The likely integration first, which saves a request.
+        connectors.sort(key=lambda each: (each.integration_slug == "anthropic") != name.startswith("claude"))
+        known: list[str] = []
+        for connector in connectors:
+            for model in await self._models(connector):
+                if name.casefold() in (model.slug.casefold(), model.name.casefold()):
+                    return model
+                known.append(model.slug)
+        raise InputError(f"This workspace has no model named {name!r}.{near_matches(name, known)}")
+
+    async def _models(self, connector: Connector) -> list[LanguageModel]:
+        path = f"connection/connectors/{segment(connector.uuid)}/languageModels"
+        reply = await self.request("GET", path, expect="languageModels")
+        origin = payload(integration_slug=connector.integration_slug, connector_uuid=connector.uuid)
+        return [LanguageModel.parse(item | origin) for item in reply["languageModels"]]
+
+
+def default_connector(connectors: list[Connector], integration_slug: str) -> Connector | None:
+    """The integration's default connector. Among equals, the same one in whatever order they are listed."""
+    candidates = (each for each in connectors if each.integration_slug == integration_slug)
+    return min(candidates, key=lambda each: (not each.is_default, each.uuid), default=None)
+
+
+def _serving(connectors: list[Connector], preferred: str | None) -> list[Connector]:
+    chosen = {each.integration_slug: each for each in connectors if each.uuid == preferred}
+    for slug in MODEL_INTEGRATIONS:
+        if connector := default_connector(connectors, slug):
+            chosen.setdefault(slug, connector)
+    return list(chosen.values())
