@@ -256,8 +256,8 @@ class Batch:
             "runContext": {"action": self._output(answer)} if run["status"] == "success" else {},
         }
 
-    def outputs(self, runs: list[tuple[int, str]]) -> list[Json]:
-        """Rows of the outputs export, for (index, status) pairs."""
+    def outputs(self, indexes: Sequence[int], statuses: list[str]) -> list[Json]:
+        """Rows of the outputs export."""
         rows = _unpack(self._packed)
         return [
             {
@@ -267,7 +267,7 @@ class Batch:
                 "input": self._input(rows[index][0], rows[index][1]),
                 "output": self._output(rows[index][2]) if status == "success" else None,
             }
-            for index, status in runs
+            for index, status in zip(indexes, statuses, strict=True)
         ]
 
     def table(self) -> bytes:

@@ -1,6 +1,8 @@
 """Server-side batches, their runs and their downloads."""
 
-from collections.abc import Callable, Iterator
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, MutableSequence
 from itertools import islice
 from typing import Annotated, Literal, NotRequired, Required
 
@@ -250,12 +252,14 @@ def download_outputs(world: World, call: Call) -> Json:
         raise Refusal(404, "noRunsFound")
     if len(runs) > EXPORT_PAGE:
         raise Refusal(400, "tooManyRuns")
-    by_batch: dict[Batch, list[tuple[int, str]]] = {}
+    # The file is made when it is fetched, and until the link expires only these columns are kept.
+    by_batch: dict[Batch, tuple[MutableSequence[int], list[str]]] = defaultdict(lambda: (array("I"), []))
     for batch, index, status in runs:
-        by_batch.setdefault(batch, []).append((index, status))
+        by_batch[batch][0].append(index)
+        by_batch[batch][1].append(status)
     format = body.get("format", "csv")
 
     def render() -> bytes:
-        return encode_rows([row for batch, pairs in by_batch.items() for row in batch.outputs(pairs)], format)
+        return encode_rows([row for batch, kept in by_batch.items() for row in batch.outputs(*kept)], format)
 
     return _offer(world, format, render)
