@@ -109,10 +109,11 @@ const field = (key, test = () => true) => (value) => {
   return target && [target, key];
 };
 const firstKey = (value) => objects(value).map((each) => [each, Object.keys(each)[0]])[0];
+const link = (value) => value?.url && [value, "url"];
 const partText = field("text", ({ type }) => type === "text");
 const sabotaged = [
   ...[firstKey, partText].flatMap((pick) => renamed(requests, pick)),
-  ...[field("createdAt"), field("url", ({ type, kind }) => !type && !kind), partText].flatMap((pick) => renamed(replies, pick)),
+  ...[field("createdAt"), link, partText].flatMap((pick) => renamed(replies, pick)),
 ];
 if (!sabotaged.some(({ isReply }) => isReply) || sabotaged.every(({ isReply }) => isReply)) {
   problems.add("Self-check: the recording is too thin to rename a field on both sides.");
