@@ -10,8 +10,16 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
+from pydantic.alias_generators import to_snake
+
 from cargo_prefect.api.base import JSON, Model, Resource, payload, segment
-from cargo_prefect.api.errors import APIError, OutcomeUnknownError, ReplyTimeoutError
+from cargo_prefect.api.errors import (
+    APIError,
+    InputError,
+    OutcomeUnknownError,
+    ReplyTimeoutError,
+    near_matches,
+)
 from cargo_prefect.api.retry import retrying
 
 T = TypeVar("T")
@@ -19,6 +27,12 @@ T = TypeVar("T")
 FINAL_STATUSES = ("success", "error", "cancelled", "skipped")
 RECORD_FEE = 0.01
 EXPORT_PAGE = 10_000
+
+_KINDS = {"toolUuid": "tool", "agentUuid": "agent", "integrationSlug": "connector", "actionSlug": "native"}
+_ACTION_FIELDS = (
+    *("kind", "tool_uuid", "agent_uuid", "release_uuid", "template_slug", "wait_until_finished"),
+    *("integration_slug", "connector_uuid", "action_slug", "config", "retry"),
+)
 
 
 class Batch(Model):
@@ -64,9 +78,15 @@ class Batches(Resource):
     async def start_batch(self, action: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> Batch:
         """Run an agent, tool or connector `action` over `records`. This spends, and is never repeated.
 
-        Cargo drops an action's `config`, so inputs belong in each record.
+        `action` is `{"tool_uuid": …}`, `{"agent_uuid": …}` or `{"integration_slug": …, "action_slug": …}`.
+        Cargo would drop its `config`, so those inputs are copied into each record that lacks them.
         """
-        body = {"action": {"config": {}, **action}, "records": list(records)}
+        target = _target(action)
+        shared = target.pop("config", None)
+        rows = [{**shared, **record} for record in records] if shared else list(records)
+        if not rows:
+            raise InputError("A batch needs at least one record.")
+        body = {"action": {**target, "config": {}}, "records": rows}
         return await self._one(Batch, "batch", "POST", "orchestration/actions/execute-batch", body=body)
 
     async def get_batch(self, uuid: str) -> Batch:
@@ -159,6 +179,20 @@ class Batches(Resource):
                 raise OutcomeUnknownError("Cargo's export is garbled.") from None
 
         return await retrying(attempt, safe=True, patience=self._patience)
+
+
+def _target(action: Mapping[str, Any]) -> JSON:
+    """`action` in Cargo's spelling, with its kind. Cargo might drop a misspelt key without a word."""
+    for key in action:
+        if to_snake(key) not in _ACTION_FIELDS:
+            raise InputError(f"An action has no field {key!r}.{near_matches(key, _ACTION_FIELDS)}")
+    target = payload(**{to_snake(key): value for key, value in action.items()})
+    kind = target.get("kind") or next((kind for key, kind in _KINDS.items() if key in target), None)
+    if kind is None:
+        raise InputError(
+            "An action needs a tool_uuid, an agent_uuid, or an integration_slug and action_slug."
+        )
+    return {**target, "kind": kind}
 
 
 def _result(row: JSON) -> RunResult:

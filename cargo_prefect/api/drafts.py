@@ -95,7 +95,7 @@ class Drafts(Agents):
         release = await read_deployed(self, (await self.get_agent(agent)).uuid)
         return Release.parse(release) if release else None
 
-    async def update_draft(self, agent: AgentRef, **fields: Any) -> Release:
+    async def update_draft(self, /, agent: AgentRef, **fields: Any) -> Release:
         """Set a draft's fields, such as `system_prompt`. A list replaces the whole list."""
         known = [to_snake(key) for key in (*SETTINGS, "options", "parentUuid")]
         for name in fields:

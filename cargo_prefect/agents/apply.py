@@ -1,0 +1,71 @@
+"""Planning a spec, and applying it."""
+
+import os
+
+from cargo_prefect.agents.events import Deployed, OnEvent, Plan, emit
+from cargo_prefect.agents.gate import GateRun, delete_gate_chats
+from cargo_prefect.agents.knowledge import INDEX_TIMEOUT
+from cargo_prefect.agents.spec import AgentSpec
+from cargo_prefect.agents.state import refuse
+from cargo_prefect.agents.work import Work
+from cargo_prefect.api.agents import Agent
+from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import GateError, InputError
+from cargo_prefect.api.once import SETTLE
+from cargo_prefect.api.reveal import BlockResolver
+
+SpecLike = AgentSpec | str | os.PathLike[str]
+
+
+async def plan_agent(
+    client: CargoClient, spec: SpecLike, *, resolve_block: BlockResolver | None = None
+) -> Plan:
+    """What `apply_agent` would change. Nothing is written or spent."""
+    work, _ = await _survey(client, spec, resolve_block)
+    return await work.plan()
+
+
+async def apply_agent(
+    client: CargoClient,
+    spec: SpecLike,
+    *,
+    force: bool = False,
+    settle: float = SETTLE,
+    index_timeout: float = INDEX_TIMEOUT,
+    resolve_block: BlockResolver | None = None,
+    on_event: OnEvent | None = None,
+) -> Agent:
+    """Make the deployed agent match `spec`. `force` discards unfinished edits in its draft."""
+    work, gate = await _survey(client, spec, resolve_block)
+    plan = await work.plan()
+    await emit(on_event, plan)
+    if not force:
+        refuse(plan.agent_name, plan.conflicts)
+    runs_gate = gate is not None and plan.deploys
+    if work.agent and not runs_gate and (gate or (work.state.live or {}).get("heartbeat")):
+        await delete_gate_chats(client, work.agent)  # Left by a process that was killed.
+    agent = await work.prepare(settle, index_timeout, on_event)
+    if gate and runs_gate:
+        report = await gate.run(client, agent, work.state, work.wanted, settle)
+        await emit(on_event, report)
+        if not report.passed:
+            failed = ", ".join(case.name for case in report.cases if not case.passed)
+            summary = str(report).splitlines()[0]
+            raise GateError(f"{summary} Nothing was deployed. Failed: {failed}.", report=report)
+    if plan.deploys:
+        description = work.description(plan)
+        agent = await work.state.go_live(agent, work.wanted, description, force=force, settle=settle)
+        await emit(on_event, Deployed(agent=agent, changes=plan.changes))
+    return await work.update_profile(agent, settle)
+
+
+async def _survey(
+    client: CargoClient, spec: SpecLike, resolve_block: BlockResolver | None
+) -> tuple[Work, GateRun | None]:
+    if isinstance(spec, (str, os.PathLike)):
+        spec = AgentSpec.from_file(spec)
+    if not isinstance(spec, AgentSpec):
+        raise InputError(f"Expected an AgentSpec or the path of its file, not {type(spec).__name__}.")
+    work = Work(client, spec, resolve_block)
+    await work.survey()
+    return work, GateRun(spec, work.base, work.wanted) if spec.gate else None

@@ -1,0 +1,128 @@
+"""What an apply reports as it goes. Each event reads well as text, and none holds a secret."""
+
+import inspect
+from collections.abc import Callable
+from textwrap import indent
+
+from pydantic import BaseModel
+
+from cargo_prefect.agents.diff import Change
+from cargo_prefect.api.agents import Agent
+
+
+class Plan(BaseModel):
+    """What applying a spec would change."""
+
+    agent_name: str
+    agent_uuid: str | None = None
+    """None if the agent would be created."""
+    changes: list[Change] = []
+    deploys: bool = False
+    conflicts: list[Change] = []
+    """Unfinished edits in the draft, which stop the deploy unless it is forced."""
+    model: str | None = None
+    price: float | None = None
+    """Credits for 1,000 tokens."""
+    gate_cases: int = 0
+    notes: list[str] = []
+
+    @property
+    def has_changes(self) -> bool:
+        return self.deploys or bool(self.changes)
+
+    def __str__(self) -> str:
+        if not self.has_changes:
+            verdict = "no changes"
+        elif self.agent_uuid is None:
+            verdict = "create and deploy"
+        else:
+            verdict = "deploy a new release" if self.deploys else "update, with no new release"
+        lines = [
+            f"Agent {self.agent_name!r}: {verdict}.",
+            *(indent(str(each), "  ") for each in self.changes),
+        ]
+        if self.model:
+            price = (
+                "has no listed price"
+                if self.price is None
+                else f"costs {self.price:g} credits per 1,000 tokens"
+            )
+            lines.append(f"{self.model} {price}.")
+        if self.gate_cases:
+            lines.append(f"The gate runs {self.gate_cases} paid case{'s' * (self.gate_cases > 1)} first.")
+        if self.conflicts:
+            lines.append("The draft has unfinished edits, which stop the deploy unless it is forced:")
+            lines += (indent(str(each), "  ") for each in self.conflicts)
+        return "\n".join(lines + self.notes)
+
+
+class CaseResult(BaseModel):
+    name: str
+    failure: str | None = None
+    answer: str = ""
+    credits: float | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+    def __str__(self) -> str:
+        cost = "cost unknown" if self.credits is None else f"{self.credits:.4g} credits"
+        return f"pass  {self.name} ({cost})" if self.passed else f"FAIL  {self.name} ({cost}): {self.failure}"
+
+
+class GateReport(BaseModel):
+    """How a candidate release did on its cases."""
+
+    agent_name: str
+    cases: list[CaseResult]
+    pass_rate: float
+    """The share that had to pass."""
+
+    @property
+    def passed(self) -> bool:
+        return sum(case.passed for case in self.cases) / len(self.cases) >= self.pass_rate
+
+    @property
+    def credits(self) -> float:
+        return sum(case.credits or 0 for case in self.cases)
+
+    def __str__(self) -> str:
+        head = (
+            f"Agent {self.agent_name!r} {'passed' if self.passed else 'failed'} its gate: "
+            f"{sum(case.passed for case in self.cases)} of {len(self.cases)} cases passed "
+            f"({self.pass_rate:.0%} needed), for {self.credits:.4g} credits."
+        )
+        return "\n  ".join([head, *map(str, self.cases)])
+
+
+class Deployed(BaseModel):
+    """A new release is live."""
+
+    agent: Agent
+    changes: list[Change]
+    rolled_back_to: str | None = None
+
+    def __str__(self) -> str:
+        release = self.agent.live_release()
+        source = f", restoring {self.rolled_back_to}" if self.rolled_back_to else ""
+        return f"Deployed release {release.version or release.uuid} of agent {self.agent.name!r}{source}."
+
+
+class Notice(BaseModel):
+    """Something that the user should know, and that stops nothing."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Event = Plan | GateReport | Deployed | Notice
+OnEvent = Callable[[Event], object]
+"""May be a coroutine function."""
+
+
+async def emit(on_event: OnEvent | None, event: Event) -> None:
+    if on_event and inspect.isawaitable(result := on_event(event)):
+        await result

@@ -1,0 +1,136 @@
+"""Local knowledge: finding the files, and naming each so that any machine names it the same."""
+
+import glob
+import hashlib
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from cargo_prefect.agents.spec import Knowledge, locate
+from cargo_prefect.api.content import MAX_FILE_BYTES
+from cargo_prefect.api.errors import InputError, near_matches
+
+MAX_FILES = 10_000
+SEPARATOR = "__"
+
+_CLUTTER = re.compile(r"\..*|~\$.*|.*~|__pycache__|__MACOSX|Thumbs\.db|desktop\.ini", re.S)
+_STORED = re.compile(r"(.+)\.[0-9a-f]{16}(\.[^.]+)?")
+
+
+@dataclass
+class LocalFile:
+    """`name` is what the file is known by, and `stored_name` is that name with its content's hash."""
+
+    name: str
+    source: Path | bytes = field(repr=False)
+
+    def __post_init__(self) -> None:
+        content = self._read()
+        self._digest = _digest(content)
+        self._shortest = len(_unix(content))
+        self._longest = self._shortest + content.count(b"\n")
+        path = PurePosixPath(self.name)
+        self.stored_name = f"{path.stem}.{self._digest}{path.suffix}"
+
+    def has_size(self, size: int | None) -> bool:
+        """Whether a stored file of this size can be this one, with either kind of line ending."""
+        return size is None or self._shortest <= size <= self._longest
+
+    def content(self) -> bytes:
+        content = self._read()
+        if _digest(content) != self._digest:
+            raise InputError(f"The knowledge file {self.name} changed while it was being stored. Run again.")
+        return content
+
+    def _read(self) -> bytes:
+        if isinstance(self.source, bytes):
+            return self.source
+        if self.source.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"The knowledge file {self.source} is over Cargo's limit of 100 MB.")
+        return self.source.read_bytes()
+
+
+def _unix(content: bytes) -> bytes:
+    """Git changes line endings from one checkout to the next, which is no change of knowledge."""
+    return content if b"\0" in content else content.replace(b"\r\n", b"\n")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(_unix(content)).hexdigest()[:16]
+
+
+def name_of(stored_name: str) -> str:
+    """A stored file's name without its hash."""
+    match = _STORED.fullmatch(stored_name)
+    return match[1] + (match[2] or "") if match else stored_name
+
+
+def read_sources(sources: list[Knowledge], base_dir: Path | None) -> tuple[list[LocalFile], list[str]]:
+    """The local files, and the name prefix of each folder that was read whole."""
+    files: dict[str, LocalFile] = {}
+    folders: list[str] = []
+    try:
+        for source in sources:
+            found: list[tuple[str, Path | bytes]] = []
+            if source.text:
+                name = _flatten(str(source.name))
+                # Cargo tells what it can index by the extension.
+                found.append((name if "." in name else f"{name}.md", source.text.encode(errors="replace")))
+            elif source.path:
+                found += _find(source.path, source.name, base_dir, folders)
+            for file in (LocalFile(*each) for each in found):
+                files[file.stored_name] = file
+    except OSError as error:
+        raise InputError(f"Cannot read the knowledge at {error.filename}: {error.strerror}.") from None
+    return list(files.values()), folders
+
+
+def _find(given: str, name: str | None, base_dir: Path | None, folders: list[str]) -> list[tuple[str, Path]]:
+    written, pattern = locate(given, None), Path()
+    if not locate(written, base_dir).exists():
+        while re.search(r"[*?[]", str(written)):
+            written, pattern = written.parent, written.name / pattern
+    start = locate(written, base_dir)
+    # An absolute path differs from machine to machine, so only its last step names the file.
+    label = name or (written.name if written.is_absolute() else written.as_posix())
+    paths: Iterator[Path]
+    if pattern.parts:
+        paths = (start / match for match in glob.iglob(str(pattern), root_dir=start, recursive=True))
+    elif start.is_dir():
+        paths = _walk(start, frozenset())
+        folders += [_flatten(label) + SEPARATOR] if _flatten(label) else []
+    elif not start.is_file():
+        siblings = os.listdir(start.parent) if start.parent.is_dir() else []
+        hint = near_matches(start.name, (each for each in siblings if not _CLUTTER.fullmatch(each)))
+        raise InputError(f"There is no knowledge file or folder at {start.absolute()}.{hint}")
+    elif not start.stat().st_size:
+        raise InputError(f"The knowledge file {start} is empty.")
+    else:
+        return [(_flatten(label if "." in label else label + start.suffix), start)]
+    found = []
+    for path in paths:
+        inner = path.relative_to(start)
+        if not any(map(_CLUTTER.fullmatch, inner.parts)) and path.is_file() and path.stat().st_size:
+            found.append((_flatten(f"{label}/{inner.as_posix()}"), path))
+            if len(found) > MAX_FILES:
+                raise InputError(f"The knowledge {given!r} holds more than {MAX_FILES:,} files.")
+    if not found:
+        raise InputError(f"The knowledge {given!r} matches no file with content under {start.absolute()}.")
+    return sorted(found)
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Follows links, but not back into a folder that it is in."""
+    if (real := folder.resolve()) not in above:
+        for path in folder.iterdir():
+            if not _CLUTTER.fullmatch(path.name):
+                yield from _walk(path, above | {real}) if path.is_dir() else [path]
+
+
+def _flatten(path: str) -> str:
+    """A path as one file name. macOS spells accents differently from Linux, hence the normal form."""
+    name = SEPARATOR.join(step for step in path.split("/") if step not in ("", ".", ".."))
+    return "".join(c if c.isprintable() else "_" for c in unicodedata.normalize("NFC", name))[-200:]

@@ -1,0 +1,27 @@
+"""Running a few requests at once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+AT_ONCE = 8
+
+
+async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """The results in order. The first failure stops the rest, and is raised as it is."""
+    slots = asyncio.Semaphore(AT_ONCE)
+
+    async def run(item: T) -> R:
+        async with slots:
+            return await work(item)
+
+    tasks = [asyncio.ensure_future(run(item)) for item in items]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

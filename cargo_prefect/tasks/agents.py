@@ -1,0 +1,154 @@
+"""The agent tasks: `agents/`, with secrets read from Prefect blocks and progress in the run's log."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from prefect import get_run_logger
+from prefect.blocks.system import Secret
+from prefect.exceptions import MissingContextError
+
+from cargo_prefect import agents
+from cargo_prefect.agents.apply import SpecLike
+from cargo_prefect.agents.drafting import Source
+from cargo_prefect.agents.events import Event, Notice, Plan
+from cargo_prefect.agents.knowledge import INDEX_TIMEOUT
+from cargo_prefect.api.agents import Agent, AgentRef
+from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import InputError
+from cargo_prefect.api.once import SETTLE
+from cargo_prefect.api.releases import Release
+from cargo_prefect.api.templates import Template
+from cargo_prefect.tasks.runs import logger
+
+
+async def create_agent_from_template(
+    client: CargoClient,
+    /,
+    template: str | Template,
+    name: str | None = None,
+    *,
+    force: bool = False,
+    settle: float = SETTLE,
+    index_timeout: float = INDEX_TIMEOUT,
+    **overrides: Any,
+) -> Agent:
+    """Create an agent and fill its draft. A repeat finds the same agent, and keeps what was attached.
+
+    ```python
+    agent = create_agent_from_template(cargo, "master_agent", name="Researcher", model="gpt-6-sol")
+    ```
+    """
+    return await agents.create_agent_from_template(
+        client,
+        template,
+        name,
+        force=force,
+        settle=settle,
+        index_timeout=index_timeout,
+        resolve_block=read_secret_block,
+        on_event=report,
+        **overrides,
+    )
+
+
+async def attach_knowledge(
+    client: CargoClient,
+    agent: AgentRef,
+    sources: Source | Sequence[Source],
+    *,
+    index_timeout: float = INDEX_TIMEOUT,
+) -> Agent:
+    """Store the files that changed, wait for indexing, and add them to the draft.
+
+    ```python
+    attach_knowledge(cargo, agent, ["docs/profile.md", "playbooks/"])
+    ```
+    """
+    return await agents.attach_knowledge(client, agent, sources, index_timeout=index_timeout, on_event=report)
+
+
+async def deploy_agent(
+    client: CargoClient, agent: AgentRef, *, description: str | None = None, settle: float = SETTLE
+) -> Agent:
+    """Deploy the draft, whole. Writes nothing if it equals the deployed release.
+
+    ```python
+    agent = deploy_agent(cargo, agent)
+    ```
+    """
+    return await agents.deploy_agent(client, agent, description=description, settle=settle, on_event=report)
+
+
+async def plan_agent(client: CargoClient, spec: SpecLike) -> Plan:
+    """Show what `apply_agent` would change, without writing or spending.
+
+    ```python
+    print(plan_agent(cargo, "agents/scorer.yaml"))
+    ```
+    """
+    plan = await agents.plan_agent(client, spec, resolve_block=read_secret_block)
+    await report(plan)
+    return plan
+
+
+async def apply_agent(
+    client: CargoClient,
+    spec: SpecLike,
+    *,
+    force: bool = False,
+    settle: float = SETTLE,
+    index_timeout: float = INDEX_TIMEOUT,
+) -> Agent:
+    """Make the deployed agent match a spec. `force` discards unfinished edits in its draft.
+
+    ```python
+    agent = apply_agent(cargo, AgentSpec(name="Account scorer", model="gpt-6-luna"))
+    ```
+    """
+    return await agents.apply_agent(
+        client,
+        spec,
+        force=force,
+        settle=settle,
+        index_timeout=index_timeout,
+        resolve_block=read_secret_block,
+        on_event=report,
+    )
+
+
+async def rollback_agent(
+    client: CargoClient,
+    agent: AgentRef,
+    to: str | Release | None = None,
+    *,
+    force: bool = False,
+    settle: float = SETTLE,
+) -> Agent:
+    """Restore an earlier release with its knowledge: the version or uuid `to`, or else the last one.
+
+    ```python
+    rollback_agent(cargo, "Account scorer", to="1.0.3")
+    ```
+    """
+    return await agents.rollback_agent(client, agent, to, force=force, settle=settle, on_event=report)
+
+
+async def report(event: Event) -> None:
+    level = logging.WARNING if isinstance(event, Notice) else logging.INFO
+    try:
+        get_run_logger().log(level, "%s", event)
+    except MissingContextError:
+        logger.log(level, "%s", event)
+
+
+async def read_secret_block(name: str) -> str:
+    """The text in the Prefect Secret block of this name."""
+    try:
+        block: Any = await Secret.aload(name.removeprefix("secret/"))
+    except Exception as error:  # Prefect raises anything from ValueError to httpx's own errors.
+        raise InputError(f"Cannot load the Secret block {name!r}: {error}") from None
+    value = block.get()
+    if not isinstance(value, (str, int)):
+        raise InputError(f"The Secret block {name!r} must hold one text, not a {type(value).__name__}.")
+    return str(value)
