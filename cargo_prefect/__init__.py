@@ -1,3 +1,53 @@
 """Run Cargo's hosted AI agents from Prefect 3, and pay for each record once."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cargo_prefect.agents import AgentSpec, Plan
+    from cargo_prefect.api.agents import Agent
+    from cargo_prefect.api.client import CargoClient
+    from cargo_prefect.api.errors import BatchError, CargoError, InputError
+    from cargo_prefect.batch.result import BatchResult
+    from cargo_prefect.batch.run import Estimate
+    from cargo_prefect.blocks import CargoAgent, CargoCredentials
+    from cargo_prefect.chat.handle import MessageHandle
+    from cargo_prefect.chat.wait import Reply
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Agent",
+    "AgentSpec",
+    "BatchError",
+    "BatchResult",
+    "CargoAgent",
+    "CargoClient",
+    "CargoCredentials",
+    "CargoError",
+    "Estimate",
+    "InputError",
+    "MessageHandle",
+    "Plan",
+    "Reply",
+]
+
+# Imported on first use, so that the command line does not pay for Prefect.
+_HOMES = {
+    "agents": ("AgentSpec", "Plan"),
+    "api.agents": ("Agent",),
+    "api.client": ("CargoClient",),
+    "api.errors": ("BatchError", "CargoError", "InputError"),
+    "batch.result": ("BatchResult",),
+    "batch.run": ("Estimate",),
+    "blocks": ("CargoAgent", "CargoCredentials"),
+    "chat.handle": ("MessageHandle",),
+    "chat.wait": ("Reply",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -55,3 +55,9 @@ def _replace(value: Any, hide: Callable[[Any], str]) -> Any:
         elif key == "value" and (value.get("type") in ("secret", "encryption") or value.get("isSecret")):
             copy[key] = hide(item)
     return copy
+
+
+def scrub(text: str) -> str:
+    """Cargo's error text, which may quote the request that an agent made to an MCP server."""
+    text = re.sub(r"https?://[^\s\"']+", lambda url: _URL_SECRET.sub(MASK, url[0]), text)
+    return re.sub(r"(?<=Bearer )[^\s\"']{8,}", MASK, text)

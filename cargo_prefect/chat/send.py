@@ -156,7 +156,7 @@ class _Send:
         )
 
     async def _unmark(self, marker: Chat) -> None:
-        """Spares a retry the wait. In a new conversation it also shuts out a request that lands later still."""
+        """Spares a retry the wait. In a new chat it also shuts out a request that lands later still."""
         with contextlib.suppress(CargoError):
             await self.client.delete_chat(marker.uuid)
 

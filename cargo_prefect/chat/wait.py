@@ -11,6 +11,7 @@ from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InvalidAnswerError, OutOfCreditsError, ReplyError, ReplyTimeoutError
 from cargo_prefect.api.messages import Message
+from cargo_prefect.api.secrets import scrub
 from cargo_prefect.api.transport import means_out_of_credits
 from cargo_prefect.chat.handle import MessageHandle
 from cargo_prefect.chat.schema import OutputSchema, SchemaLike
@@ -46,7 +47,7 @@ def failure_of(message: Message) -> str | None:
         return None if message.text.strip() else "The agent finished without writing an answer."
     if message.status == "cancelled":
         return "The message was cancelled."
-    return message.error_message or f"The message ended with the status {message.status!r}."
+    return scrub(message.error_message or "") or f"The message ended with the status {message.status!r}."
 
 
 async def credits_of(client: CargoClient, message: Message, *, only_reply: bool) -> float | None:

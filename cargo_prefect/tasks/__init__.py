@@ -9,6 +9,11 @@ ask = sync_task(aio.ask)
 cancel_reply = sync_task(aio.cancel_reply)
 read_replies = sync_task(aio.read_replies)
 
+run_batch = sync_task(aio.run_batch)
+estimate_batch = sync_task(aio.estimate_batch)
+cancel_job = sync_task(aio.cancel_job)
+forget_job = sync_task(aio.forget_job)
+
 create_agent_from_template = sync_task(aio.create_agent_from_template)
 attach_knowledge = sync_task(aio.attach_knowledge)
 deploy_agent = sync_task(aio.deploy_agent)

@@ -1,8 +1,9 @@
 """Every task, for async flows. `cargo_prefect.tasks` has the same names for sync flows."""
 
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.batch import jobs
 from cargo_prefect.chat import replies, wait
-from cargo_prefect.tasks import agents, chat
+from cargo_prefect.tasks import agents, batch, chat
 from cargo_prefect.tasks.bridge import async_task
 
 send_message = async_task(chat.send_message)
@@ -10,6 +11,11 @@ wait_for_reply = async_task(chat.wait_for_reply)
 ask = async_task(chat.ask)
 cancel_reply = async_task(wait.cancel_reply)
 read_replies = async_task(replies.read_replies)
+
+run_batch = async_task(batch.run_batch)
+estimate_batch = async_task(batch.estimate_batch)
+cancel_job = async_task(jobs.cancel_job)
+forget_job = async_task(jobs.forget_job)
 
 create_agent_from_template = async_task(agents.create_agent_from_template)
 attach_knowledge = async_task(agents.attach_knowledge)

@@ -86,9 +86,9 @@ def async_task(
 
     signature = inspect.signature(function)
     cargo = inspect.Parameter("cargo", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=CargoCredentials)
-    return _task(
-        run, function, signature.replace(parameters=[cargo, *list(signature.parameters.values())[1:]])
-    )
+    signature = signature.replace(parameters=[cargo, *list(signature.parameters.values())[1:]])
+    task: Task[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]] = _task(run, function, signature)
+    return task
 
 
 def sync_task(task: Task[P, Coroutine[Any, Any, R]]) -> Task[P, R]:
@@ -97,10 +97,11 @@ def sync_task(task: Task[P, Coroutine[Any, Any, R]]) -> Task[P, R]:
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         return run_in_thread(task.fn(*args, **kwargs))
 
-    return _task(run, task.fn, inspect.signature(task.fn))
+    twin: Task[P, R] = _task(run, task.fn, inspect.signature(task.fn))
+    return twin
 
 
-def _task(run: Any, like: Callable[..., Any], signature: inspect.Signature) -> CargoTask:
+def _task(run: Any, like: Callable[..., Any], signature: inspect.Signature) -> Any:
     run.__name__ = like.__name__
     run.__qualname__ = f"{run.__qualname__}.{like.__name__}"
     run.__doc__ = like.__doc__

@@ -63,7 +63,7 @@ class RunWatch:
         return str(self._lineage[-1] if self._lineage else self._fallback_id)
 
     async def is_cancelled(self, interrupted: bool = False) -> bool:
-        """After an interrupt the state is read afresh: a cancellation and an eviction send the same signal."""
+        """After an interrupt the state is read afresh, as an eviction sends the same signal."""
         if interrupted and self._lineage and not self.cancelled:
             await asyncio.to_thread(self._refresh, time.monotonic())
         return self.cancelled

@@ -1,0 +1,1 @@
+"""Running an agent over many records, paying for each once."""

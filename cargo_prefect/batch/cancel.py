@@ -1,0 +1,41 @@
+"""Cancelling a job's open work on Cargo."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+
+from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import NotFoundError
+from cargo_prefect.batch.entries import Flight
+from cargo_prefect.batch.evidence import Search
+
+
+async def cancel_flights(client: CargoClient, flights: list[Flight]) -> None:
+    """The flights stay in the journal, and the next run learns from Cargo which of them were answered."""
+    chunks: defaultdict[str, list[Flight]] = defaultdict(list)
+    for flight in flights:
+        if flight.chunk:
+            chunks[flight.chunk].append(flight)
+    results = await asyncio.gather(
+        client.cancel_messages([flight.remote for flight in flights if flight.chat and flight.remote]),
+        *(_cancel_in_chat(client, flight.chat) for flight in flights if flight.chat and not flight.remote),
+        *(_cancel_chunk(client, chunk) for chunk in chunks.values()),
+        return_exceptions=True,  # One failure must not keep the rest from being cancelled.
+    )
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+
+
+async def _cancel_in_chat(client: CargoClient, chat: str) -> None:
+    with contextlib.suppress(NotFoundError):
+        messages = await client.list_messages(chat)
+        await client.cancel_messages([message.uuid for message in messages if not message.is_final])
+
+
+async def _cancel_chunk(client: CargoClient, flights: list[Flight]) -> None:
+    if (uuid := flights[0].remote) is None and (batch := (await Search(client, flights).look())[1]):
+        uuid = batch.uuid
+    if uuid:
+        with contextlib.suppress(NotFoundError):
+            await client.cancel_batch(uuid)

@@ -1,0 +1,135 @@
+"""Reading server batches: whose one is, what each record came to, and what it all cost."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple
+
+from cargo_prefect.api.base import JSON
+from cargo_prefect.api.batches import FINAL_STATUSES, RECORD_FEE, Batch, batch_poll_pause
+from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import APIError, AuthenticationError
+from cargo_prefect.batch.entries import Flight, keyer
+
+NONCE_COLUMN = "cargoPrefectChunk"
+
+Verdict = Literal["ours", "not ours", "too early", "cannot tell"]
+
+_CLOCK_MARGIN = 5.0
+_FEW_MISSING = 100
+_SHORT_LAG = 5.0
+
+
+class RunRow(NamedTuple):
+    status: str
+    error: str | None
+    answer: Any
+
+
+class Search:
+    """Looks for a chunk whose submission got no reply. Only the nonce proves a batch to be ours."""
+
+    def __init__(self, client: CargoClient, flights: list[Flight]) -> None:
+        first = flights[0]
+        assert first.payer
+        assert first.chunk
+        self._client, self._agent, self._nonce = client, first.payer.agent, first.chunk
+        self._since = (first.sent_at or 0) - _CLOCK_MARGIN
+        self._key_of, self._keys = keyer(first.payer.salt), {flight.key for flight in flights}
+        self._verdicts: dict[str, Verdict] = {}
+
+    async def look(self) -> tuple[Verdict, Batch | None]:
+        """The batch, or else the strongest doubt that any batch leaves."""
+        doubts: set[Verdict] = set()
+        for batch in await self._candidates():
+            if self._verdicts.get(batch.uuid, "too early") == "too early":
+                self._verdicts[batch.uuid] = await self._examine(batch)
+            if self._verdicts[batch.uuid] == "ours":
+                return "ours", batch
+            doubts.add(self._verdicts[batch.uuid])
+        order: tuple[Verdict, ...] = ("too early", "cannot tell")
+        return next((verdict for verdict in order if verdict in doubts), "not ours"), None
+
+    async def _candidates(self) -> list[Batch]:
+        """The list has no date filter. It is left early only once it has shown itself to be newest first."""
+        recent, older, previous, descending = [], 0, float("inf"), True
+        async for batch in self._client.iter_batches({"includedDataKinds": ["records"]}):
+            created = batch.created_at.timestamp()
+            descending, previous = descending and created <= previous, created
+            if created >= self._since:
+                if not batch.nodes or any(node.get("agentUuid") == self._agent for node in batch.nodes):
+                    recent.append(batch)
+            elif (older := older + 1) >= 50 and descending:
+                break
+        return recent
+
+    async def _examine(self, batch: Batch) -> Verdict:
+        if run := await anext(self._client.iter_runs(batch), None):
+            given = (await self._client.get_run(run.uuid)).input
+            if isinstance(given, dict) and NONCE_COLUMN in given:
+                return "ours" if given[NONCE_COLUMN] == self._nonce else "not ours"
+        if not batch.is_final:
+            return "too early"
+        if not run and not batch.runs_count and not batch.credits_used_count:
+            return "not ours"  # Or ours and never begun, which comes to the same.
+        try:
+            rows = await self._client.download_batch(batch.uuid)
+        except AuthenticationError:
+            raise
+        except APIError:
+            return "cannot tell"
+        if any(row.get(NONCE_COLUMN) for row in rows):
+            return "ours" if any(row.get(NONCE_COLUMN) == self._nonce for row in rows) else "not ours"
+        prompts = [row["prompt"] for row in rows if row.get("prompt")]
+        if prompts and not any(self._key_of(prompt) in self._keys for prompt in prompts):
+            return "not ours"
+        return "cannot tell"
+
+
+async def read_runs(
+    client: CargoClient, batch: Batch, key_of: Callable[[str], bytes], keys: Collection[bytes], settle: float
+) -> tuple[dict[bytes, RunRow], int]:
+    """Each finished run under the key of the prompt that it was given, and how many had a strange prompt."""
+    rows: dict[bytes, RunRow] = {}
+    read: set[str] = set()
+
+    def take(uuid: str, status: str, error: str | None, given: Any, output: Any) -> None:
+        answer = output.get("answer") if isinstance(output, dict) else None
+        if status in FINAL_STATUSES and (status != "success" or answer is not None or last_look):
+            read.add(uuid)
+            prompt = given.get("prompt") if isinstance(given, dict) else None
+            if isinstance(prompt, str) and (key := key_of(prompt)) in keys:
+                rows[key] = RunRow(status, error or None, answer)
+
+    expected = len(keys) if batch.status == "success" else batch.runs_count
+    started, last_look = time.monotonic(), False
+    while expected:
+        waited = time.monotonic() - started
+        row: JSON
+        for row in await client.export_runs(batch):
+            take(row["_uuid"], row["_status"], row.get("_error_message"), row.get("input"), row.get("output"))
+        missing = expected - len(read)
+        # The export can lag. A few stragglers are quicker to fetch one by one.
+        if missing <= 0 or waited >= (min(settle, _SHORT_LAG) if missing <= _FEW_MISSING else settle):
+            break
+        await asyncio.sleep(max(0.25, 3 * batch_poll_pause(waited)))
+    if len(read) < expected:
+        last_look = True
+        unread = [run.uuid async for run in client.iter_runs(batch) if run.uuid not in read]
+        for start in range(0, len(unread), 32):
+            for run in await asyncio.gather(*map(client.get_run, unread[start : start + 32])):
+                take(run.uuid, run.status, run.error_message, run.input, run.output)
+    return rows, len(read) - len(rows)
+
+
+def answer_text(answer: Any, quote_strings: bool) -> str:
+    """The answer as the chat route would have stored it, so that both routes read it the same way."""
+    return answer if isinstance(answer, str) and not quote_strings else json.dumps(answer, ensure_ascii=False)
+
+
+async def total_leaves_out_fee(client: CargoClient, batch: Batch) -> bool:
+    """No run shows the fee for its record, so a total that is only the sum of the runs lacks it too."""
+    runs = [run async for run in client.iter_runs(batch)]
+    steps = sum(step.get("creditsUsedCount") or 0 for run in runs for step in run.executions)
+    return (batch.credits_used_count or 0) < steps + RECORD_FEE * len(runs) / 2

@@ -1,0 +1,310 @@
+"""One job's records in the journal: reading answers, claiming work, and settling it.
+
+Every write first locks the job, so workers that share it need no other coordination.
+"""
+
+import contextlib
+import socket
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from cargo_prefect.api.errors import JournalError
+from cargo_prefect.batch.budget import Books, Limit, allowance
+from cargo_prefect.batch.database import Database, answers, flights, jobs, runs
+from cargo_prefect.batch.entries import Answer, Flight, Outcome, Payer, Policy, pack
+
+BEAT_SECONDS = 0.5
+# How long a run may miss its beats before it counts as dead. A network adds reasons to be late.
+LEASE_ON_THIS_HOST = 4.0
+LEASE_ELSEWHERE = 30.0
+
+_KEYS_PER_QUERY = 5000
+_KEYS: sa.BindParameter[Any] = sa.bindparam("keys", expanding=True)
+
+
+@dataclass
+class Claim:
+    flights: list[Flight] = field(default_factory=list)
+    done: list[bytes] = field(default_factory=list)
+    busy: list[bytes] = field(default_factory=list)
+    limit: Limit | None = None
+
+
+@dataclass
+class Changes:
+    """What is waiting for the next commit."""
+
+    saved: dict[bytes, Flight] = field(default_factory=dict)
+    finished: list[Outcome] = field(default_factory=list)
+    released: list[bytes] = field(default_factory=list)
+
+
+def is_alive(run: Any, now: float) -> bool:
+    lease = LEASE_ON_THIS_HOST if run.host == socket.gethostname() else LEASE_ELSEWHERE
+    return not run.ended and now - run.seen_at < lease
+
+
+class Job:
+    """A job's part of the journal."""
+
+    def __init__(self, database: Database, job_id: int) -> None:
+        self.database = database
+        self.id = job_id
+        self._lock = sa.select(jobs).where(jobs.c.id == job_id).with_for_update()
+        columns = [answers.c[name] for name in Answer._fields]
+        self._answers = sa.select(*columns).where(answers.c.job == job_id, answers.c.key.in_(_KEYS))
+        insert = database.insert(answers)
+        self._store = insert.on_conflict_do_update(
+            index_elements=["job", "key"], set_={name: insert.excluded[name] for name in Answer._fields[1:]}
+        )
+
+    @classmethod
+    def open(cls, database: Database, workspace: str, name: str) -> "Job":
+        with database.transaction() as connection:
+            now = database.now(connection)
+            insert = database.insert(jobs).values(workspace=workspace, name=name, used_at=now)
+            upsert = insert.on_conflict_do_update(index_elements=["workspace", "name"], set_={"used_at": now})
+            return cls(database, connection.scalar(upsert.returning(jobs.c.id)))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[tuple[sa.Connection, Any]]:
+        """A transaction that has the job to itself, and the job's row."""
+        with self.database.transaction() as connection:
+            if (row := connection.execute(self._lock).first()) is None:
+                raise JournalError("The job was forgotten while it was running.")
+            yield connection, row
+
+    def now(self) -> float:
+        with self.database.transaction(write=False) as connection:
+            return self.database.now(connection)
+
+    def answers(self, keys: Sequence[bytes]) -> dict[bytes, Answer]:
+        with self.database.transaction(write=False) as connection:
+            return self.read_answers(connection, keys)
+
+    def read_answers(self, connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes, Answer]:
+        return {row[0]: Answer._make(row) for row in _by_keys(connection, self._answers, keys)}
+
+    def store_answers(self, connection: sa.Connection, entries: Sequence[Answer]) -> None:
+        if entries:
+            rows = [dict(zip(Answer._fields, entry, strict=True), job=self.id) for entry in entries]
+            connection.execute(self._store, rows)
+
+    def open_flights(self) -> list[Flight]:
+        """Everything that may be on Cargo and has no answer here yet."""
+        with self.database.transaction(write=False) as connection:
+            return self.read_flights(connection, flights.c.phase != "claimed")
+
+    def read_flights(self, connection: sa.Connection, where: sa.ColumnElement[bool]) -> list[Flight]:
+        rows = connection.execute(sa.select(flights).where(flights.c.job == self.id, where)).all()
+        paid_by = sa.select(runs).where(runs.c.job == self.id, runs.c.id.in_({row.payer for row in rows}))
+        payers = {
+            run.id: Payer(run.id, run.agent, run.release, run.salt) for run in connection.execute(paid_by)
+        }
+        return [
+            Flight(r.key, payers.get(r.payer), r.phase, r.chat, r.chunk, r.remote, r.sent_at, r.cancelled)
+            for r in rows
+        ]
+
+    def mark_cancelled(self, owner: str | None = None) -> list[Flight]:
+        """Note that one run's flights, or everyone's, are about to be cancelled, so that they resume."""
+        whose = flights.c.owner == owner if owner else sa.true()
+        with self.locked() as (connection, _):
+            if owner is None:
+                live = runs.update().where(runs.c.job == self.id, ~runs.c.ended)
+                connection.execute(live.values(told_to_cancel=True))
+            connection.execute(flights.update().where(flights.c.job == self.id, whose).values(cancelled=True))
+            return self.read_flights(connection, whose & (flights.c.phase != "claimed"))
+
+
+class Worker:
+    """One run's hold on a job."""
+
+    def __init__(self, job: Job, payer: Payer, scope: str, policy: Policy) -> None:
+        self.job, self.payer, self._scope, self._policy = job, payer, scope, policy
+        self._in_job = flights.c.job == job.id
+        self._me = (runs.c.job == job.id) & (runs.c.id == payer.id)
+        self._am_ended = sa.select(runs.c.ended).where(self._me)
+        self._busy = sa.select(flights.c.key).where(self._in_job, flights.c.key.in_(_KEYS))
+        self._insert = flights.insert()
+        self._save = flights.update().where(self._in_job, flights.c.key == sa.bindparam("wanted"))
+        self._remove = (
+            flights.delete()
+            .where(self._in_job, flights.c.key.in_(_KEYS), flights.c.owner == payer.id)
+            .returning(flights.c.key, flights.c.cancelled)
+        )
+        self._book = (
+            runs.update()
+            .where(runs.c.job == job.id, runs.c.id == sa.bindparam("run"))
+            .values(
+                {
+                    name: runs.c[name] + sa.bindparam(f"more_{name}")
+                    for name in ("spent", "priced", "unpriced")
+                }
+            )
+        )
+        self._beat_at = 0.0
+
+    def begin(self) -> None:
+        payer = self.payer
+        with self.job.locked() as (connection, _):
+            self._beat_at = self.job.database.now(connection)
+            row = {"job": self.job.id, "id": payer.id, "scope": self._scope, "host": socket.gethostname()}
+            target = {"agent": payer.agent, "release": payer.release, "salt": payer.salt}
+            connection.execute(runs.insert().values(**row, **target, seen_at=self._beat_at))
+
+    def end(self) -> None:
+        """Hand over at once whatever is still open."""
+        with self.job.locked() as (connection, _):
+            now = self.job.database.now(connection)
+            connection.execute(runs.update().where(self._me).values(ended=True, seen_at=now))
+            mine = flights.c.owner == self.payer.id
+            connection.execute(flights.delete().where(self._in_job, mine, flights.c.phase == "claimed"))
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[sa.Connection]:
+        with self.job.locked() as (connection, _):
+            if connection.scalar(self._am_ended) is not False:
+                raise JournalError("This run stalled, and another has taken over its work.")
+            yield connection
+
+    def beat(self) -> tuple[list[Flight], bool]:
+        """Show that this run lives. Returns the flights taken from dead runs, and whether to cancel."""
+        with self._locked() as connection:
+            now = self.job.database.now(connection)
+            # After a stall of our own, the others may only have been waiting for the same lock.
+            punctual, self._beat_at = now - self._beat_at < LEASE_ON_THIS_HOST / 2, now
+            touch = runs.update().where(self._me).values(seen_at=now).returning(runs.c.told_to_cancel)
+            told_to_cancel = bool(connection.scalar(touch))
+            owners = sa.select(flights.c.owner).where(self._in_job, flights.c.owner != self.payer.id)
+            taken: list[Flight] = []
+            for run in connection.execute(
+                sa.select(runs).where(runs.c.job == self.job.id, runs.c.id.in_(owners))
+            ).all():
+                if run.ended or (punctual and not is_alive(run, now)):
+                    taken += self._take_over(connection, run, now)
+            return taken, told_to_cancel
+
+    def _take_over(self, connection: sa.Connection, run: Any, now: float) -> list[Flight]:
+        theirs = flights.c.owner == run.id
+        # A run that did not end by itself may have gone on sending until its lease ran out.
+        last_send = run.seen_at if run.ended else min(now, run.seen_at + LEASE_ELSEWHERE)
+        connection.execute(
+            runs.update().where(runs.c.job == self.job.id, runs.c.id == run.id).values(ended=True)
+        )
+        connection.execute(flights.delete().where(self._in_job, theirs, flights.c.phase == "claimed"))
+        taken = self.job.read_flights(connection, theirs)
+        connection.execute(flights.update().where(self._in_job, theirs).values(owner=self.payer.id))
+        for flight in taken:
+            flight.silent_for = max(0.0, now - last_send)
+        return taken
+
+    def claim(
+        self, keys: Sequence[bytes], room: int, caps: tuple[float | None, float | None], *, may_send: bool
+    ) -> Claim:
+        """Take up to `room` of `keys` that nobody has answered or taken, as far as the caps allow."""
+        claim = Claim()
+        with self._locked() as connection:
+            busy = {row[0] for row in _by_keys(connection, self._busy, keys)}
+            stored = self.job.read_answers(connection, keys)
+            sends: float = room if may_send else 0
+            if may_send and caps != (None, None):
+                sends, claim.limit = allowance(*caps, *self._books(connection))
+            for key in keys:
+                earlier = stored.get(key)
+                if key in busy:
+                    claim.busy.append(key)
+                elif (need := self._policy.needs(earlier)) is None:
+                    claim.done.append(key)
+                elif len(claim.flights) == room:
+                    break
+                elif earlier and need == "fetch":
+                    claim.flights.append(Flight(key, None, "sent", earlier.chat, earlier=earlier))
+                elif not may_send:
+                    claim.busy.append(key)
+                elif sends >= 1:
+                    sends -= 1
+                    claim.flights.append(Flight(key, self.payer, earlier=earlier))
+            if claim.flights:
+                common = {"job": self.job.id, "owner": self.payer.id, "cancelled": False}
+                rows = [
+                    {
+                        **common,
+                        "key": f.key,
+                        "payer": f.payer and f.payer.id,
+                        "phase": f.phase,
+                        "chat": f.chat,
+                    }
+                    for f in claim.flights
+                ]
+                connection.execute(self._insert, rows)
+        return claim
+
+    def _books(self, connection: sa.Connection) -> tuple[Books, Books, Books]:
+        """This run's spending, its scope's, and the job's."""
+        counts = sa.select(flights.c.payer, sa.func.count()).where(self._in_job).group_by(flights.c.payer)
+        in_flight = {payer: count for payer, count in connection.execute(counts)}  # noqa: C416
+        columns = (runs.c.id, runs.c.scope, runs.c.spent, runs.c.priced, runs.c.unpriced)
+        mine, scope, job = Books(), Books(), Books()
+        for run, its_scope, *totals in connection.execute(
+            sa.select(*columns).where(runs.c.job == self.job.id)
+        ):
+            books = Books(totals[0], totals[1], totals[2], in_flight.get(run, 0))
+            job.add(books)
+            if its_scope == self._scope:
+                scope.add(books)
+            if run == self.payer.id:
+                mine = books
+        return mine, scope, job
+
+    def commit(self, changes: Changes) -> None:
+        with self._locked() as connection:
+            if changes.saved:
+                rows = [
+                    {
+                        "wanted": f.key,
+                        "phase": f.phase,
+                        "chat": f.chat,
+                        "chunk": f.chunk,
+                        "remote": f.remote,
+                        "sent_at": f.sent_at,
+                    }
+                    for f in changes.saved.values()
+                ]
+                connection.execute(self._save, rows)
+            ended = changes.released + [outcome.flight.key for outcome in changes.finished]
+            cancelled = {key for key, marked in _by_keys(connection, self._remove, ended) if marked}
+            if changes.finished:
+                self._finish(connection, changes.finished, cancelled)
+
+    def _finish(self, connection: sa.Connection, outcomes: list[Outcome], cancelled: set[bytes]) -> None:
+        now = self.job.database.now(connection)
+        books: defaultdict[str, Books] = defaultdict(Books)
+        entries = []
+        for outcome in outcomes:
+            flight, status = outcome.flight, outcome.status
+            scope, answered_at = self._scope, now
+            if flight.payer:
+                books[flight.payer.id].book(outcome.cost, status == "answered")
+            elif found := flight.earlier or self.job.read_answers(connection, [flight.key]).get(flight.key):
+                scope, answered_at = found.scope or "", found.answered_at
+            if status == "cancelled" and flight.key in cancelled:
+                status = "interrupted"
+            if flight.earlier and status == flight.earlier.status == "refused":
+                scope = flight.earlier.scope or ""  # The same failure, not a new one.
+            credits = None if flight.chunk else outcome.cost
+            text, error = pack(outcome.text), pack(outcome.error)
+            entries.append(Answer(flight.key, status, text, error, credits, flight.chat, scope, answered_at))
+        self.job.store_answers(connection, entries)
+        for run, more in books.items():
+            totals = {"more_spent": more.spent, "more_priced": more.priced, "more_unpriced": more.unpriced}
+            connection.execute(self._book, {"run": run, **totals})
+
+
+def _by_keys(connection: sa.Connection, statement: Any, keys: Sequence[bytes]) -> Iterator[Any]:
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        yield from connection.execute(statement, {"keys": keys[start : start + _KEYS_PER_QUERY]}).all()

@@ -1,0 +1,123 @@
+"""Everything that can be asked of a bulk run, and the hooks through which it is watched."""
+
+import math
+import os
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import timedelta
+from typing import Any, Literal, Protocol, get_args
+
+from cargo_prefect.api.agents import AgentRef
+from cargo_prefect.api.errors import InputError, near_matches
+from cargo_prefect.chat.schema import SchemaLike
+from cargo_prefect.chat.send import DEFAULT_SETTLE
+from cargo_prefect.chat.wait import DEFAULT_TIMEOUT
+from cargo_prefect.records import Records
+
+Via = Literal["chat", "server"]
+OnAgentChange = Literal["stop", "reuse", "ask_again"]
+
+DEFAULT_CONCURRENCY: dict[Via, int] = {"chat": 32, "server": 20_000}
+
+
+class SecretLike(Protocol):
+    def get(self) -> Any: ...
+
+
+JournalLocation = str | os.PathLike[str] | SecretLike | None
+
+
+@dataclass(repr=False)
+class BatchRequest:
+    agent: AgentRef
+    records: Records
+    _: KW_ONLY
+    prompt: str | Callable[[Mapping[str, Any]], str]
+    job: str
+    output_schema: SchemaLike | None = None
+    to: str | os.PathLike[str] | None = None
+    via: Via = "chat"
+    concurrency: int | None = None
+    record_timeout: float = DEFAULT_TIMEOUT
+    settle: float = DEFAULT_SETTLE
+    max_credits: float | None = None
+    max_job_credits: float | None = None
+    on_agent_change: OnAgentChange = "stop"
+    max_age: timedelta | float | None = None
+    retry_failed: bool = False
+    resend_unknown: bool = False
+    max_failure_rate: float = 0.0
+    limit: int | None = None
+    dry_run: bool = False
+    encoding: str | None = None
+    column_prefix: str = "cargo_"
+    journal: JournalLocation = None
+
+    def __post_init__(self) -> None:
+        check_job_name(self.job)
+        for name, choices in (("via", get_args(Via)), ("on_agent_change", get_args(OnAgentChange))):
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"`{name}` cannot be {value!r}.{near_matches(str(value), choices)}")
+        for name in ("retry_failed", "resend_unknown", "dry_run"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"`{name}` must be True or False.")
+        if not isinstance(self.column_prefix, str):
+            raise InputError("`column_prefix` must be text.")
+        check_number("concurrency", self.concurrency, 1, whole=True, optional=True)
+        check_number("limit", self.limit, 0, whole=True, optional=True)
+        check_number("max_credits", self.max_credits, 0, optional=True)
+        check_number("max_job_credits", self.max_job_credits, 0, optional=True)
+        check_number("max_age", self.max_age_seconds, 0, optional=True)
+        check_number("record_timeout", self.record_timeout, 0.001)
+        check_number("settle", self.settle, 0)
+        check_number("max_failure_rate", self.max_failure_rate, 0, 1)
+
+    @property
+    def max_age_seconds(self) -> float | None:
+        return self.max_age.total_seconds() if isinstance(self.max_age, timedelta) else self.max_age
+
+    def concurrency_on(self, route: Via) -> int:
+        """Prompts that must go by chat in a server run do not inherit that route's large window."""
+        default = DEFAULT_CONCURRENCY[route]
+        return self.concurrency or default if route == self.via else min(self.concurrency or default, default)
+
+
+def check_job_name(job: str) -> None:
+    if not isinstance(job, str) or not job.strip() or len(job) > 200 or not job.isprintable():
+        raise InputError("`job` must be a name of 1 to 200 printable characters.")
+
+
+def check_number(
+    name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False, optional: bool = False
+) -> None:
+    if value is None and optional:
+        return
+    numeric = isinstance(value, int if whole else (int, float)) and not isinstance(value, bool)
+    if not (numeric and low <= value <= high and math.isfinite(value)):
+        bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise InputError(f"`{name}` must be a {'whole ' if whole else ''}number {bounds}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int
+    failed: int
+    credits: float
+
+
+async def _never(interrupted: bool) -> bool:
+    return False
+
+
+@dataclass
+class Hooks:
+    """How the caller follows and steers a run."""
+
+    scope: str = field(default_factory=lambda: str(uuid.uuid4()))
+    """Runs with one scope, such as a flow run's retries, share `max_credits` and their failures."""
+    progress: Callable[[Progress], None] = lambda progress: None
+    notice: Callable[[str], None] = lambda text: None
+    is_cancelled: Callable[[bool], Awaitable[bool]] = _never
+    """Its argument says that the run has just been interrupted, so a remembered answer will not do."""

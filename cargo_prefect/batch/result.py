@@ -1,0 +1,171 @@
+"""What a bulk run returns, and joining the answers back onto the input's rows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, Field, PrivateAttr
+
+from cargo_prefect.api.errors import InputError
+from cargo_prefect.batch.entries import Answer, Policy, unpack
+from cargo_prefect.batch.intake import Intake, Row
+from cargo_prefect.batch.journal import Job
+from cargo_prefect.batch.spool import Spool
+from cargo_prefect.records import Output
+
+Status = Literal["success", "error", "invalid", "cancelled", "not_sent", "unknown"]
+StopReason = Literal["cap", "credits", "failures", "cancelled", "error"]
+
+FAILURES: tuple[Status, ...] = ("error", "invalid", "cancelled", "unknown")
+
+_SHOWN: dict[str, Status] = {"interrupted": "cancelled", "refused": "error", "no_credits": "not_sent"}
+_STILL_OPEN = "Its outcome has not been read from Cargo yet. Run the job again to pick it up."
+_CAUSES = 10
+
+
+class BatchResult(BaseModel):
+    """The counts of a bulk run. Its rows stay on disk until `rows()` reads them."""
+
+    job: str
+    agent_name: str
+    agent_url: str
+    total: int = 0
+    """Input rows."""
+    counts: dict[Status, int] = Field(default_factory=lambda: dict.fromkeys(get_args(Status), 0))
+    sent: int = 0
+    """Prompts that this run paid for."""
+    reused: int = 0
+    """Rows served by an earlier run, another worker or an equal row."""
+    credits: float = 0.0
+    unpriced: int = 0
+    """Records that `credits` leaves out, because Cargo did not say what they cost."""
+    new_failures: int = 0
+    """Failed rows, less those that had already failed in an earlier flow run."""
+    causes: dict[str, int] = Field(default={}, repr=False)
+    """The commonest errors, and how many rows have each."""
+    seconds: float = 0.0
+    stopped: StopReason | None = None
+    output: str | None = None
+    column_prefix: str = Field(default="cargo_", repr=False)
+    new: int | None = None
+    """In a dry run, how many prompts a real one would send."""
+    prompts: list[str] = Field(default=[], repr=False)
+    """In a dry run, the first few."""
+
+    _rows: Spool[list[Row]] | None = PrivateAttr(None)
+    _layout: "Layout | None" = PrivateAttr(None)
+
+    @property
+    def failed(self) -> int:
+        return sum(self.counts[status] for status in FAILURES)
+
+    def rows(self, *statuses: Status) -> Iterator[Row]:
+        """Each input row with its result columns, in input order; only those of `statuses`, if given."""
+        column = f"{self.column_prefix}status"
+        for page in self._spool():
+            yield from (row for row in page if row[column] in statuses) if statuses else page
+
+    def write(self, to: Any, *statuses: Status) -> None:
+        """Write the rows, or those of `statuses`, to another file."""
+        self.write_to(Output(to, source=()), *statuses)
+
+    def write_to(self, output: Output, *statuses: Status) -> None:
+        self._spool()
+        assert self._layout
+        output.write(self._layout.columns(output.nested), _Rows(self, self._layout, output.nested, statuses))
+
+    def summary(self) -> str:
+        if self.new is not None:
+            return f"Dry run: {self.total:,} rows, {self.new:,} new prompts. Nothing was sent."
+        counts = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
+        unpriced = f" and {self.unpriced:,} records of unknown cost" if self.unpriced else ""
+        return (
+            f"{self.total:,} rows{': ' if counts else ''}{counts}. Sent {self.sent:,}, reused {self.reused:,}, "
+            f"{self.credits:,.6g} credits{unpriced}."
+        )
+
+    def _spool(self) -> Spool[list[Row]]:
+        if self._rows is None:
+            raise InputError("This BatchResult has only counts. Read the output file, or run the job again.")
+        return self._rows
+
+
+class Layout:
+    """The output's columns."""
+
+    def __init__(self, inputs: list[str], prefix: str, fields: list[str]) -> None:
+        self.inputs = inputs
+        self.added = [prefix + name for name in ("status", "answer", "error", "credits", "chat")]
+        self.answer = self.added[1]
+        self.fields = {field: f"{self.answer}.{field}" for field in fields}
+        taken = {name.casefold() for name in self.added}
+        for column in inputs:
+            if column.casefold() in taken or column.casefold().startswith(f"{self.answer.casefold()}."):
+                raise InputError(
+                    f"The input already has a column {column!r}, which the results would overwrite. "
+                    "Set `column_prefix` to something else."
+                )
+
+    def columns(self, nested: bool) -> list[str]:
+        return [*self.inputs, *self.added[:2], *([] if nested else self.fields.values()), *self.added[2:]]
+
+    def flatten(self, row: Row) -> Row:
+        if isinstance(answer := row[self.answer], dict):
+            row[self.answer] = None
+            for field, value in answer.items():
+                row[self.fields[field]] = value
+        return row
+
+
+class _Rows:
+    def __init__(
+        self, result: BatchResult, layout: Layout, nested: bool, statuses: tuple[Status, ...]
+    ) -> None:
+        self._result, self._layout, self._nested, self._statuses = result, layout, nested, statuses
+
+    def __iter__(self) -> Iterator[Row]:
+        rows = self._result.rows(*self._statuses)
+        return rows if self._nested else map(self._layout.flatten, rows)
+
+
+def join_answers(
+    result: BatchResult, intake: Intake, layout: Layout, job: Job, policy: Policy, scope: str
+) -> None:
+    """Fill in `result` from the journal, each row by its own key."""
+    spool: Spool[list[Row]] = Spool()
+    still_open = {flight.key for flight in job.open_flights()}
+    causes: Counter[str] = Counter()
+    status_column, answer_column, error_column, credits_column, chat_column = layout.added
+    for keys, rows in intake.rows:
+        stored = job.answers(keys)
+        for key, row in zip(keys, rows, strict=True):
+            answer = None if key in still_open else stored.get(key)
+            status, value, error = _read(answer, key in still_open, policy)
+            row[status_column], row[answer_column], row[error_column] = status, value, error
+            paid = answer if status != "not_sent" else None
+            row[credits_column], row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
+            result.counts[status] += 1
+            if status in FAILURES:
+                result.new_failures += answer is None or answer.scope == scope
+                causes[(error or status)[:200] if len(causes) < 10_000 else status] += 1
+            elif isinstance(value, dict) and not value.keys() <= layout.fields.keys():
+                layout.fields |= {field: f"{answer_column}.{field}" for field in value}
+        spool.append(rows)
+    result.causes = dict(causes.most_common(_CAUSES))
+    result.reused = max(0, result.total - result.counts["not_sent"] - result.sent)
+    result._rows, result._layout = spool, layout
+
+
+def _read(answer: Answer | None, is_open: bool, policy: Policy) -> tuple[Status, Any, str | None]:
+    if answer is None or policy.is_expired(answer):
+        return ("unknown", None, _STILL_OPEN) if is_open else ("not_sent", None, None)
+    if answer.status == "answered":
+        value, problem = policy.judge(unpack(answer.text) or "")
+        return "invalid" if problem else "success", value, problem
+    if answer.status == "found":
+        return "unknown", None, _STILL_OPEN
+    status: Any = _SHOWN.get(answer.status, answer.status)
+    return status, unpack(answer.text), unpack(answer.error)
+
+
+BatchResult.model_rebuild()
