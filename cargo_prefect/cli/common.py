@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -21,6 +22,43 @@ credential_options = click.option(
 schema_option = click.option(
     "--output-schema", metavar="FILE", help="A JSON Schema, in JSON or YAML, that each answer must fit."
 )
+
+
+def journal_options(command: Callable[..., T]) -> Callable[..., T]:
+    block = click.option(
+        "--journal-block", metavar="NAME", help="A Secret block that holds the journal's URL."
+    )
+    where = click.option("--journal", help="A file or a postgresql:// URL.  [default: in Prefect's home]")
+    return where(block(command))
+
+
+class Duration(click.ParamType[float]):
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhd]?)", str(value))):
+            self.fail(f"{value!r} is not a duration such as 90s, 15m, 12h or 7d.", param, ctx)
+        return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
+
+
+def journal_location(journal: str | None, block: str | None) -> Any:
+    if block is None:
+        return journal
+    if journal is not None:
+        raise InputError("Give --journal or --journal-block, not both.")
+    from prefect.blocks.system import Secret
+
+    return load_block(Secret, block)
+
+
+def read_schema(file: str | None) -> Any:
+    if file is None:
+        return None
+    from cargo_prefect.agents.spec_file import read_yaml
+
+    if not isinstance(schema := read_yaml(Path(file)).value, dict):
+        raise InputError(f"{file} does not hold a JSON Schema, which is an object.")
+    return schema
 
 
 def make_client(block: str | None) -> "CargoClient":

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+export DO_NOT_TRACK := 1
+export PREFECT_SERVER_ANALYTICS_ENABLED := false
+
+.PHONY: demo test test-opposite lint conformance chaos bench
+
+demo: .venv/.package
+	@$(BIN)/cargo-prefect demo
+
+# The tests mostly wait, so there are more workers than a small machine has cores.
+test: .venv/.dev
+	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+
+# The same tests, with the emulator giving the other answer to everything that is unknown about Cargo.
+test-opposite: .venv/.dev
+	CARGO_EMULATOR_QUIRKS=opposite $(MAKE) test
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+conformance: .venv/.dev
+	conformance/run $(RECORDING)
+
+chaos: .venv/.dev
+	CARGO_PREFECT_CHAOS=long $(BIN)/pytest -s --timeout 3600 tests/batch/test_chaos.py
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.package: pyproject.toml | $(BIN)/python
+	@echo "Installing into .venv, which takes a minute the first time."
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	@echo "Installing into .venv, which takes a minute the first time."
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@ .venv/.package

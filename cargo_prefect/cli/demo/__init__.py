@@ -1,0 +1,38 @@
+"""`cargo-prefect demo`"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+_NEXT = """
+These answers are emulated: no model ran, no request left this machine, and nothing was billed.
+To use a real workspace, give its token and run one of its agents over a file of yours:
+
+    export CARGO_API_TOKEN=...
+    cargo-prefect doctor
+    cargo-prefect run accounts.csv --agent "Your agent" --prompt "Score {Company}" \\
+        --job scores --to scored.csv --max-credits 5
+"""
+
+
+@click.command()
+def demo() -> None:
+    """Run the whole pipeline as a Prefect flow, on the emulator. It needs no account."""
+    with tempfile.TemporaryDirectory(prefix="cargo-prefect-demo-", ignore_cleanup_errors=True) as folder:
+        # Before Prefect is imported, so that the user's own server and profile are left alone.
+        for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+            del os.environ[name]
+        os.environ.update(
+            PREFECT_HOME=folder,
+            PREFECT_API_URL="",
+            PREFECT_LOGGING_LEVEL="WARNING",
+            PREFECT_SERVER_ANALYTICS_ENABLED="false",
+            DO_NOT_TRACK="1",
+        )
+        click.echo("Starting a temporary Prefect server and an emulated Cargo...")
+        from cargo_prefect.cli.demo.pipeline import show
+
+        show(Path(folder))
+    click.echo(_NEXT)

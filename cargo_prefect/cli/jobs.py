@@ -1,0 +1,125 @@
+"""`cargo-prefect jobs`"""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+import click
+
+from cargo_prefect.cli.common import (
+    Duration,
+    credential_options,
+    journal_location,
+    journal_options,
+    printable,
+    run_with_client,
+)
+
+if TYPE_CHECKING:
+    from cargo_prefect.batch.database import Database
+
+_STATES = {
+    "answered": "answered",
+    "found": "on Cargo, not fetched yet",
+    "error": "failed",
+    "refused": "refused by Cargo, free",
+    "cancelled": "cancelled",
+    "interrupted": "cancelled with their run",
+    "no_credits": "not run for lack of credits",
+    "unknown": "of unknown outcome",
+}
+
+
+def _open(journal: str | None, block: str | None) -> "contextlib.closing[Database]":
+    from cargo_prefect.batch.database import Database
+
+    return contextlib.closing(Database(journal_location(journal, block), create=journal is None))
+
+
+@click.group()
+def jobs() -> None:
+    """List, show, cancel, forget and prune the jobs in a journal."""
+
+
+@jobs.command("list")
+@journal_options
+def list_(journal: str | None, journal_block: str | None) -> None:
+    """One line for each job, the most recently used first."""
+    from cargo_prefect.batch.jobs import list_jobs
+
+    with _open(journal, journal_block) as database:
+        found = list_jobs(database)
+    if not found:
+        click.echo(f"The journal {database.label} has no jobs.")
+        return
+    lines = [("JOB", "AGENT", "ANSWERED", "IN FLIGHT", "CREDITS", "LAST USED (UTC)")]
+    for job in found:
+        counts = f"{job.records.get('answered', 0):,}", f"{job.in_flight:,}", f"{job.credits:,.6g}"
+        lines.append((job.name, job.agent_name or "", *counts, f"{job.last_used:%Y-%m-%d %H:%M}"))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo(printable("  ".join(map(str.ljust, line, widths)).rstrip()))
+
+
+@jobs.command()
+@click.argument("job")
+@journal_options
+def show(job: str, journal: str | None, journal_block: str | None) -> None:
+    """The state of JOB's records, and what it has cost."""
+    from cargo_prefect.batch.jobs import list_jobs, no_such_job
+
+    with _open(journal, journal_block) as database:
+        known = list_jobs(database)
+    if not (matches := [info for info in known if info.name == job]):
+        raise no_such_job(database, job, [info.name for info in known])
+    for info in matches:
+        click.echo(
+            printable(f"Job {info.name!r}, agent {info.agent_name!r}, workspace {info.workspace_uuid}")
+        )
+        click.echo(f"Last used {info.last_used:%Y-%m-%d %H:%M} UTC; runs working on it now: {info.live_runs}")
+        for state, label in _STATES.items():
+            if count := info.records.get(state):
+                click.echo(f"{count:>12,} {label}")
+        click.echo(f"{info.in_flight:>12,} in flight")
+        unpriced = f", and {info.unpriced:,} records of unknown cost" if info.unpriced else ""
+        click.echo(f"{info.credits:>12,.6g} credits{unpriced}")
+
+
+@jobs.command()
+@click.argument("job")
+@journal_options
+@credential_options
+def cancel(job: str, journal: str | None, journal_block: str | None, block: str | None) -> None:
+    """Stop JOB's runs and cancel its open records on Cargo. Running it again resumes it."""
+    from cargo_prefect.batch.jobs import cancel_job
+
+    location = journal_location(journal, journal_block)
+    count = run_with_client(block, lambda client: cancel_job(client, job, journal=location))
+    click.echo(f"Cancelled {count:,} open records.")
+
+
+@jobs.command()
+@click.argument("job")
+@click.confirmation_option(
+    prompt="The job's answers will be dropped, and a rerun will pay for them again. Go on?"
+)
+@journal_options
+@credential_options
+def forget(job: str, journal: str | None, journal_block: str | None, block: str | None) -> None:
+    """Drop JOB's answers for good, so that running it again asks afresh."""
+    from cargo_prefect.batch.jobs import forget_job
+
+    location = journal_location(journal, journal_block)
+    run_with_client(block, lambda client: forget_job(client, job, journal=location))
+    click.echo(f"Forgot job {job!r}.")
+
+
+@jobs.command()
+@click.option("--older-than", type=Duration(), required=True, help="Unused for this long, such as 90d.")
+@journal_options
+def prune(older_than: float, journal: str | None, journal_block: str | None) -> None:
+    """Drop old jobs from the journal. Running one again reads its chats back from Cargo."""
+    from cargo_prefect.batch.jobs import prune_jobs
+
+    with _open(journal, journal_block) as database:
+        pruned = prune_jobs(database, older_than)
+    click.echo(f"Pruned {', '.join(map(repr, pruned)) or 'no jobs'}.")
