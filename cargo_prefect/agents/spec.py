@@ -289,6 +289,13 @@ class AgentSpec(Part):
         except FieldError as error:
             raise InputError(f"{document.place(error.location)}: {error}") from None
 
+    @field_validator("name", "folder", "output_folder")
+    @classmethod
+    def _one_line(cls, value: str | None) -> str | None:
+        if value and re.search(r"[\x00-\x1f\x7f]", value):
+            raise ValueError("A name cannot hold a line break, a tab or another control character")
+        return value
+
     @field_validator("icon", "model", "temperature", "max_steps", "connector_uuid")
     @classmethod
     def _cannot_be_cleared(cls, value: Any) -> Any:
@@ -318,6 +325,8 @@ class AgentSpec(Part):
         try:
             spec = validate(value)
         except ValidationError as error:
+            if not isinstance(value, Mapping):
+                raise  # So that a flow's parameter can be an `AgentSpec | str`.
             raise FieldError.of(error) from None
         if spec.system_prompt_file and spec.states("system_prompt"):
             raise FieldError(

@@ -17,12 +17,25 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 64
 
 _TAG = "tag:yaml.org,2002:"
+_HASH_IN_TEXT = re.compile(r" #\w{1,20}")
 
 
 class _Loader(yaml.SafeLoader):
     """Only JSON's types. YAML 1.1 would read the country NO as false, and the postcode 00501 as 321."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._text = text
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        # To YAML the rest of "Rank the #1 lead first" is a comment. A meant comment has a space after its #.
+        is_prose = isinstance(node, yaml.ScalarNode) and node.style is None and " " in node.value
+        if is_prose and (cut := _HASH_IN_TEXT.match(self._text, node.end_mark.index)):
+            problem = f"the text is cut short at {cut[0]!r}. Put it in quotes, or a space after the #"
+            raise yaml.MarkedYAMLError(None, None, problem, node.end_mark)
+        return super().construct_scalar(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -34,6 +47,22 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Decimal(float):
+    """Keeps its spelling for a field that wants text, where 1.10 is not 1.1."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _decimal(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> float:
+    number = _Decimal(loader.construct_yaml_float(node))
+    number.text = node.value
+    return number
+
+
+_Loader.add_constructor(_TAG + "float", _decimal)
 for _name, _pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -94,7 +123,8 @@ def read_yaml(file: Path) -> Document:
         # Not the error's own text, which quotes the line, and the line may hold a secret.
         mark = error.problem_mark or error.context_mark
         place = f"{file}, line {mark.line + 1}" if mark else str(file)
-        raise InputError(f"{place}: {_explain(error)}") from None
+        lines = text.split("\n")[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+        raise InputError(f"{place}: {_explain(error, lines)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{file}, line {line}: remove the control character there.") from None
@@ -123,8 +153,12 @@ def _check_size(file: Path, root: yaml.Node | None) -> None:
         raise InputError(f"{file} is nested more than {MAX_DEPTH} levels deep.")
 
 
-def _explain(error: yaml.MarkedYAMLError) -> str:
+def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
     problem = error.problem or "this is not YAML"
+    if any(re.search(r"(^ *|[:-])\xa0", line) for line in lines):
+        return "this line or the one above has a no-break space, as web pages do. Type a plain one."
+    if any(line.startswith("```") for line in lines):
+        return "remove the ``` lines of the Markdown fence."
     if "\\t" in problem:
         return "YAML is indented with spaces, not tabs."
     if "another document" in problem:

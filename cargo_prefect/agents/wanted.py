@@ -45,6 +45,10 @@ class Translator:
                 for item in base[key]
                 if _name(item) not in named and (key not in stated or _name(item) in ours)
             ]
+        for key, value in fields.items():
+            # Cargo fills in defaults, such as a repository's branch, which would otherwise read as drift.
+            if key != "output" and isinstance(value, dict) and isinstance(base.get(key), dict):
+                fields[key] = base[key] | value
         for old in base["mcpClients"]:
             self._keep_login(old, fields.get("mcpClients", []))
         for index, capability in enumerate(listed(Capability, spec.capabilities)):

@@ -5,12 +5,19 @@ A `Work` holds true secrets, so it never leaves this package. Only its `Plan` do
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 from cargo_prefect.agents.diff import Change, diff, differing
 from cargo_prefect.agents.events import OnEvent, Plan
-from cargo_prefect.agents.knowledge import KnowledgeSync, check_overlap, output_resource, with_resource
+from cargo_prefect.agents.knowledge import (
+    KnowledgeSync,
+    check_overlap,
+    items_of,
+    output_resource,
+    with_resource,
+)
 from cargo_prefect.agents.shelf import PENDING, Shelf
 from cargo_prefect.agents.spec import (
     KNOWLEDGE_SLUG,
@@ -165,7 +172,9 @@ class Work:
         spec = self.spec
         listed = (await self.client.request("GET", "ai/agents/list", expect="agents"))["agents"]
         key, value = ("uuid", spec.uuid.lower()) if spec.uuid else ("name", spec.name)
-        matches = [agent for agent in listed if agent.get(key) == value]
+        matches = [agent for agent in listed if agent[key] == value] or [
+            agent for agent in listed if _as_seen(agent[key]) == _as_seen(value)
+        ]
         if spec.uuid and not matches:
             raise InputError(f"This workspace has no agent with the uuid {spec.uuid}.")
         self.agent = agent_named(matches[0]["name"], list(map(Agent.parse, matches))) if matches else None
@@ -205,19 +214,28 @@ class Work:
 
     async def _changes(self) -> list[Change]:
         """The differences, with files and folders by name instead of uuid."""
+        knowledge = await self._knowledge.changes() if self._knowledge else []
         sides = []
         for settings, profile in ((self.base, self._present), (self.wanted, self._profile)):
             side = profile | settings
             if folder := side.pop("folderUuid", None):
                 side["folder"] = "/".join(await self._shelf.folder_path(folder))
-            if self._knowledge and (await self._knowledge.changes()):
+            if knowledge:
                 side["resources"] = with_resource(side["resources"], KNOWLEDGE_SLUG, None)
+            output = next((each for each in side["resources"] if each["slug"] == OUTPUT_SLUG), None)
+            if output and self.spec.states("output_folder"):
+                paths = [await self._shelf.folder_path(uuid) for _, uuid in items_of(output)]
+                side["outputFolder"] = ", ".join("/".join(path) or "a deleted folder" for path in paths)
             sides.append(side)
-        changes = diff(*sides, same_secrets=self._same_secrets)
-        for change in changes:
-            if change.field == f"resources.{OUTPUT_SLUG}" and change.new:
-                change.field, change.new = OUTPUT_SLUG, self.spec.output_folder
-        return changes + (await self._knowledge.changes() if self._knowledge else [])
+        if sides[0].get("outputFolder") != sides[1].get("outputFolder"):
+            for side in sides:
+                side["resources"] = with_resource(side["resources"], OUTPUT_SLUG, None)
+        return diff(*sides, same_secrets=self._same_secrets) + knowledge
+
+
+def _as_seen(name: str) -> str:
+    """A difference that nobody can see, such as a no-break space, must not make a second agent."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def _without_pending(resource: JSON) -> JSON:

@@ -243,3 +243,18 @@ async def test_a_rollback_refuses_a_release_whose_knowledge_is_gone(client):
     await client.delete_file(old.deployed_release.resources[0]["items"][0]["fileUuid"])
     with pytest.raises(InputError, match="has been deleted"):
         await rollback_agent(client, "Scorer")
+
+
+async def test_a_draft_that_a_deploy_leaves_behind_is_not_taken_for_edits(client, monkeypatch):
+    await apply_agent(client, AgentSpec(name="Scorer", system_prompt="One"))
+    request = client.request
+
+    async def leave_the_draft_as_it_was(method, path, **options):
+        reply = await request(method, path, **options)
+        if path.endswith("/deploy"):
+            await client.update_draft("Scorer", system_prompt="One")
+        return reply
+
+    monkeypatch.setattr(client, "request", leave_the_draft_as_it_was)
+    await apply_agent(client, AgentSpec(name="Scorer", system_prompt="Two"))
+    assert (await plan_agent(client, AgentSpec(name="Scorer", system_prompt="Three"))).conflicts == []

@@ -1,0 +1,155 @@
+import asyncio
+import re
+import sys
+
+import pytest
+
+from cargo_prefect.agents import AgentSpec, apply_agent
+from cargo_prefect.api.errors import DraftConflictError, GateError, OutOfCreditsError
+from cargo_prefect.emulator import Answer
+
+pytestmark = pytest.mark.anyio
+
+HEARTBEAT = {"intervalMinutes": 1, "maxMessages": 50, "prompt": None}
+CASE = {"prompt": "Hi", "contains": "YES"}
+
+
+async def until_asked(emulator):
+    while not emulator.ledger():
+        await asyncio.sleep(0.02)
+
+
+@pytest.mark.parametrize("actions", [False, True])
+async def test_the_candidate_answers_with_its_actions_off_unless_asked(
+    client, cargo_emulator, questions, actions
+):
+    cargo_emulator.add_agent(
+        "Scorer", systemPrompt="Old", output={"type": "jsonSchema", "jsonSchema": {"type": "object"}}
+    )
+    spec = AgentSpec(
+        name="Scorer",
+        system_prompt="Use {{actions.send}}",
+        model="claude-sonnet-5",
+        output_schema=None,
+        knowledge={"name": "a", "text": "New"},
+        actions={"slug": "send", "tool_uuid": "t"},
+        mcp_clients={"name": "M", "url": "https://m.test"},
+        capabilities=["memory", "webSearch"],
+        resources={"slug": "crm", "model_uuid": "m", "is_read_only": False},
+        output_folder="Out",
+        gate={"cases": [CASE], "actions": actions},
+    )
+    release = (await apply_agent(client, spec)).deployed_release
+    [question], [sent] = questions, cargo_emulator.requests("POST ai/messages")
+    assert (question.model, question.schema, [*question.knowledge.values()]) == (
+        "claude-sonnet-5",
+        None,
+        [b"New"],
+    )
+    assert question.system_prompt == ("Use {{actions.send}}" if actions else "Use [actions.send]")
+    assert (
+        len(sent.body["actions"])
+        == len(sent.body["mcpClients"])
+        == len(sent.body["capabilities"]) - 1
+        == actions
+    )
+    assert sum(resource.get("isReadOnly") is False for resource in sent.body["resources"]) == 2 * actions
+    assert (len(release.actions), release.system_prompt) == (1, "Use {{actions.send}}")
+
+
+async def test_each_case_is_reported_with_its_cost(client, cargo_emulator, write):
+    answers = {"fail": Answer(error="The model is down."), "prose": "Not JSON", "slow": Answer(latency=60)}
+    cargo_emulator.configure(
+        responder=lambda q: answers.get(q.prompt, {"n": 1, "tags": ["a"]}), credits_per_answer=0.5
+    )
+    write("checks.py", "def small(reply):\n    assert reply.data['n'] < 1, 'too big'")
+    cases = [
+        {"prompt": "ok", "expect": {"n": 1, "tags.0": "a"}, "check": lambda reply: reply.credits},
+        {"prompt": "ok", "expect": {"n": True}},
+        {"prompt": "ok", "check": lambda reply: re.search("z", reply.text)},
+        {"prompt": "ok", "check": "checks.py:small"},
+        *({"prompt": prompt, "contains": "n"} for prompt in answers),
+    ]
+    gate = {"cases": cases, "timeout": 0.3}
+    trigger = {"name": "T", "cron": "@daily", "text": "Go"}
+    with pytest.raises(GateError) as error:
+        await apply_agent(
+            client, AgentSpec(name="S", output_schema={"type": "object"}, gate=gate, triggers=trigger)
+        )
+    assert [case.failure for case in error.value.report.cases] == [
+        None,
+        "n is 1, not true",
+        "the check returned None",
+        "the check raised AssertionError: too big",
+        "The model is down.",
+        "The answer is not JSON.",
+        "no answer after 0.3 s",
+    ]
+    assert [case.credits for case in error.value.report.cases] == [0.5] * 6 + [None]
+    agent = await client.get_agent("S")
+    assert (agent.deployed_release, agent.triggers, await client.list_chats()) == (None, [], [])
+
+
+async def test_the_pass_rate_decides(client, questions):
+    cases = [CASE] * 7 + [{"prompt": "Hi", "contains": "never"}] * 3
+    with pytest.raises(GateError, match="7 of 10"):
+        await apply_agent(client, AgentSpec(name="S", gate={"cases": cases, "pass_rate": 0.71}))
+    assert (
+        await apply_agent(client, AgentSpec(name="S", gate={"cases": cases, "pass_rate": 0.7}))
+    ).deployed_release
+
+
+async def test_no_credits_is_not_a_failed_case(client, cargo_emulator):
+    cargo_emulator.configure(credits=0)
+    with pytest.raises(OutOfCreditsError):
+        await apply_agent(client, AgentSpec(name="S", gate=[CASE]))
+    assert await client.list_chats() == []
+
+
+async def test_a_cancelled_gate_leaves_no_heartbeat(client, cargo_emulator):
+    cargo_emulator.add_agent("S", heartbeat=HEARTBEAT)
+    cargo_emulator.configure(latency=30)
+    applying = asyncio.create_task(apply_agent(client, AgentSpec(name="S", max_steps=2, gate=[CASE])))
+    await until_asked(cargo_emulator)
+    applying.cancel()
+    await asyncio.wait([applying])
+    cargo_emulator.advance(3600)
+    assert len(cargo_emulator.ledger()) == 1
+
+
+@pytest.mark.parametrize(("next_spec", "charges"), [("same", 1), ("other", 2), ("live", 1)])
+async def test_after_a_kill_the_next_apply_reuses_or_ends_the_chats(
+    client, cargo_emulator, questions, write, next_spec, charges
+):
+    cargo_emulator.add_agent("S", heartbeat=HEARTBEAT, systemPrompt="live")
+    cargo_emulator.configure(latency=30)
+    spec = "name: S\nsystem_prompt: {}\ngate: [{{prompt: Hi, contains: yes}}]"
+    write("a.yaml", spec.format("same"))
+    command = "from cargo_prefect.cli import main; main(['apply', 'a.yaml'])"
+    child = await asyncio.create_subprocess_exec(sys.executable, "-c", command)
+    try:
+        await asyncio.wait_for(until_asked(cargo_emulator), 60)
+    finally:
+        child.kill()
+        await child.wait()
+    cargo_emulator.advance(31)
+    cargo_emulator.configure(latency=0)
+    agent = await apply_agent(client, write("a.yaml", spec.format(next_spec)))
+    cargo_emulator.advance(3600)
+    assert (agent.deployed_release.system_prompt, len(cargo_emulator.ledger())) == (next_spec, charges)
+    assert await client.list_chats() == []
+
+
+@pytest.mark.parametrize("deploys", [False, True])
+async def test_what_someone_does_during_the_gate_is_not_overwritten(
+    client, cargo_emulator, questions, deploys
+):
+    cargo_emulator.add_agent("S")
+
+    async def meddle(reply):
+        await client.update_draft("S", system_prompt="Theirs")
+        return not deploys or await client.deploy_draft("S")
+
+    with pytest.raises(DraftConflictError):
+        await apply_agent(client, AgentSpec(name="S", max_steps=2, gate=[{"prompt": "Hi", "check": meddle}]))
+    assert (await client.get_draft("S")).system_prompt == "Theirs"

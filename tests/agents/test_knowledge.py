@@ -1,0 +1,132 @@
+import asyncio
+import json
+
+import pytest
+
+from cargo_prefect.agents import AgentSpec, apply_agent, attach_knowledge, deploy_agent
+from cargo_prefect.api.errors import InputError, UnavailableError
+
+pytestmark = pytest.mark.anyio
+
+UPLOAD = "PUT content/objects/{path}"
+DEPLOY = "POST ai/releases/draft/deploy"
+
+
+def apply(client, knowledge, **fields):
+    return apply_agent(client, AgentSpec(name="Scorer", knowledge=knowledge, **fields))
+
+
+async def test_every_kind_of_source_reaches_the_agent_and_hidden_files_do_not(
+    client, cargo_emulator, write, known
+):
+    for name in ("docs/.env", "docs/.git/config", "docs/~$a.docx", "notes/.secret.txt", "notes/skip.md"):
+        write(name, "PRIVATE")
+    write("docs/empty.md", "")
+    wanted = ["one [v2].md", "docs/a #1?.md", "docs/deep/a #1?.md", "docs/list.csv", "notes/x/b.txt"]
+    for name in wanted:
+        write(name, name)
+    shelf = await client.create_folder("Shelf", "file")
+    connector = (await client.list_connectors("github"))[0]
+    await client.create_library(
+        "Wiki", connector_uuid=connector.uuid, extractor_slug="x", folder_uuid=shelf.uuid
+    )
+    for path in ("Shared/f.md", "Team/g.md", "Shelf/h.md"):
+        await client.upload_file(path, path)
+    on_cargo = [{"cargo_file": "Shared/f.md"}, {"cargo_folder": "Team"}, {"cargo_library": "Wiki"}]
+    agent = await apply(
+        client, ["one [v2].md", "docs", "notes/**/*.txt", {"name": "t", "text": "text"}, *on_cargo]
+    )
+    assert await known(agent) == sorted([*wanted, "text", "Shared/f.md", "Team/g.md", "Shelf/h.md"])
+    assert {request.query["mirrorToContext"] for request in cargo_emulator.requests(UPLOAD)} == {"false"}
+
+
+async def test_another_checkout_gives_the_same_resources(client, write, writes):
+    write("one/docs/caf\u00e9.md", "A\nB\n"), write("one/b.md", "B")
+    write("two/docs/cafe\u0301.md", "A\r\nB\r\n"), write("two/b.md", "B")
+    first = await apply_agent(client, write("one/a.yaml", "name: S\nknowledge: [docs, b.md]"))
+    await apply_agent(client, AgentSpec(name="S", knowledge=None))
+    writes()
+    second = await apply_agent(client, write("two/a.yaml", "name: S\nknowledge: [./b.md, docs/]"))
+    assert writes() == [DEPLOY]
+    assert json.dumps(second.deployed_release.resources) == json.dumps(first.deployed_release.resources)
+
+
+async def test_a_dropped_file_is_detached_and_nothing_is_deleted(
+    client, cargo_emulator, write, writes, known
+):
+    theirs = await client.upload_file("Theirs/c.md", "C")
+    resource = {"kind": "file", "slug": "theirs", "name": None, "description": None, "prompt": None}
+    cargo_emulator.add_agent(
+        "Scorer", resources=[resource | {"items": [{"kind": "file", "fileUuid": theirs.uuid}]}]
+    )
+    await apply(client, [write("a.md", "A"), write("b.md", "B")])
+    writes()
+    agent = await apply(client, "a.md")
+    assert writes() == [DEPLOY]
+    assert await known(agent) == ["A", "C"]
+    assert len(await client.list_files()) == 3
+
+
+@pytest.mark.parametrize("damage", ["delete", "overwrite"])
+async def test_a_stored_file_that_someone_damaged_is_restored(client, write, known, damage):
+    await apply(client, write("a.md", "A"))
+    [file] = await client.find_files()
+    await (client.delete_file(file.uuid) if damage == "delete" else client.upload_file(file.path, "Nonsense"))
+    assert await known(await apply(client, "a.md")) == ["A"]
+
+
+async def test_attaching_adds_and_replaces_older_versions(client, cargo_emulator, write, known):
+    cargo_emulator.add_agent("Scorer")
+    for name in ("x/readme.md", "y/readme.md", "docs/a.md", "docs/b.md"):
+        path = write(name, name)
+    await asyncio.gather(
+        *(attach_knowledge(client, "Scorer", s) for s in ("x/readme.md", "y/readme.md", "docs"))
+    )
+    write("x/readme.md", "new"), path.unlink()
+    agent = await attach_knowledge(client, "Scorer", ["x/readme.md", "docs"])
+    assert await known(agent) == []
+    assert await known(await deploy_agent(client, agent)) == ["docs/a.md", "new", "y/readme.md"]
+
+
+async def test_a_deploy_waits_for_the_index_and_a_rerun_goes_on_waiting(
+    client, cargo_emulator, write, writes
+):
+    cargo_emulator.configure(indexing_delay=100)
+    spec = AgentSpec(name="Scorer", knowledge=[write("a.md", "A"), write("b.csv", "B")])
+    with pytest.raises(UnavailableError, match=r"not indexed a\.md after"):
+        await apply_agent(client, spec, index_timeout=0.1)
+    assert DEPLOY not in writes()
+    applying = asyncio.create_task(apply_agent(client, spec))
+    await asyncio.sleep(0.2)
+    assert writes() == []
+    cargo_emulator.advance(100)
+    await applying
+    assert writes() == [DEPLOY]
+
+
+@pytest.mark.parametrize(
+    ("knowledge", "output"),
+    [
+        ({"cargo_folder": "Team/Docs"}, "Team/Docs"),
+        ({"cargo_folder": "Team/Docs"}, "Team"),
+        ({"cargo_folder": "Team/Docs"}, "Team/Docs/New"),
+        ({"cargo_file": "Team/Docs/a.md"}, "Team"),
+        ({"name": "a", "text": "A"}, "cargo-prefect"),
+    ],
+)
+async def test_an_output_folder_may_not_overlap_the_knowledge(client, writes, knowledge, output):
+    await client.upload_file("Team/Docs/a.md", "A")
+    writes()
+    with pytest.raises(InputError, match="overlaps the knowledge"):
+        await apply(client, knowledge, output_folder=output)
+    assert writes() == []
+    agent = await apply(client, knowledge, output_folder="Team/Out")
+    assert agent.deployed_release.resources[-1]["isReadOnly"] is False
+
+
+async def test_a_file_over_the_limit_is_refused_unread(client, write, writes):
+    with write("big.pdf", "").open("wb") as file:
+        file.truncate(10**10)
+    with pytest.raises(InputError, match="limit of 100 MB"):
+        await apply(client, "big.pdf")
+    assert writes() == []
