@@ -8,6 +8,7 @@ wait_for_reply = sync_task(aio.wait_for_reply)
 ask = sync_task(aio.ask)
 cancel_reply = sync_task(aio.cancel_reply)
 read_replies = sync_task(aio.read_replies)
+watch_heartbeat = sync_task(aio.watch_heartbeat)
 
 run_batch = sync_task(aio.run_batch)
 estimate_batch = sync_task(aio.estimate_batch)

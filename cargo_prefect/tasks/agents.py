@@ -19,6 +19,7 @@ from cargo_prefect.api.errors import InputError
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.releases import Release
 from cargo_prefect.api.templates import Template
+from cargo_prefect.reporting.agents import show_event, show_plan
 from cargo_prefect.tasks.runs import logger
 
 
@@ -89,6 +90,8 @@ async def plan_agent(client: CargoClient, spec: SpecLike) -> Plan:
     """
     plan = await agents.plan_agent(client, spec, resolve_block=read_secret_block)
     await report(plan)
+    if not plan.has_changes:
+        show_plan(plan)
     return plan
 
 
@@ -135,6 +138,7 @@ async def rollback_agent(
 
 
 async def report(event: Event) -> None:
+    show_event(event)
     level = logging.WARNING if isinstance(event, Notice) else logging.INFO
     try:
         get_run_logger().log(level, "%s", event)

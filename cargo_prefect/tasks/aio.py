@@ -3,7 +3,7 @@
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.batch import jobs
 from cargo_prefect.chat import replies, wait
-from cargo_prefect.tasks import agents, batch, chat
+from cargo_prefect.tasks import agents, batch, chat, heartbeat
 from cargo_prefect.tasks.bridge import async_task
 
 send_message = async_task(chat.send_message)
@@ -11,6 +11,7 @@ wait_for_reply = async_task(chat.wait_for_reply)
 ask = async_task(chat.ask)
 cancel_reply = async_task(wait.cancel_reply)
 read_replies = async_task(replies.read_replies)
+watch_heartbeat = async_task(heartbeat.watch_heartbeat)
 
 run_batch = async_task(batch.run_batch)
 estimate_batch = async_task(batch.estimate_batch)

@@ -18,6 +18,7 @@ from cargo_prefect.batch import run
 from cargo_prefect.batch.request import BatchRequest, Hooks
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.run import Estimate
+from cargo_prefect.reporting.batches import BatchReport
 from cargo_prefect.tasks.runs import current_watch
 
 P = ParamSpec("P")
@@ -66,28 +67,33 @@ async def run_batch(client: CargoClient, request: _Request) -> BatchResult:
     run_batch(cargo, "Scorer", "accounts.csv", prompt="Score {Company}", job="scores", to="scored.csv")
     ```
     """
-    async with _within_run(request) as hooks:
+    report = BatchReport(request)
+    async with _within_run(request, report) as hooks:
+        hooks.progress = report.progress
         result = await run.run_batch(client, request, hooks)
+    report.finished(result)
     get_run_logger().info("%s", result.summary())
     return result
 
 
 @_arguments_of(_EstimateRequest)
 async def estimate_batch(client: CargoClient, request: _EstimateRequest) -> Estimate:
-    """Answer a sample of the new rows, keep those answers in `job`, and project credits and time for the rest.
+    """Answer a sample of the new rows, keep those answers, and project credits and time for the rest.
 
     ```python
     estimate = estimate_batch(cargo, "Scorer", "accounts.csv", prompt="Score {Company}", job="scores")
     ```
     """
-    async with _within_run(request) as hooks:
+    report = BatchReport(request)
+    async with _within_run(request, report) as hooks:
         estimate = await run.estimate_batch(client, request, request.sample, hooks)
+    report.estimated(estimate)
     get_run_logger().info("%s", estimate.summary())
     return estimate
 
 
 @contextlib.asynccontextmanager
-async def _within_run(request: _Request) -> AsyncIterator[Hooks]:
+async def _within_run(request: _Request, report: BatchReport) -> AsyncIterator[Hooks]:
     watch, logger = current_watch(), get_run_logger()
     hooks = Hooks(await watch.root_id(), notice=logger.info, is_cancelled=watch.is_cancelled)
     with watch.watching():
@@ -95,8 +101,10 @@ async def _within_run(request: _Request) -> AsyncIterator[Hooks]:
             watch.raise_if_cancelled()
             try:
                 yield hooks
-            except BatchError:
-                watch.raise_if_cancelled()
+            except BaseException as error:
+                report.failed(error, cancelled=watch.cancelled)
+                if isinstance(error, BatchError):
+                    watch.raise_if_cancelled()
                 raise
 
 

@@ -3,9 +3,13 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
+import os
+import re
 import threading
 from collections.abc import Callable, Coroutine, Mapping
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from prefect import Task
@@ -13,15 +17,20 @@ from prefect.cache_policies import NO_CACHE
 from prefect.utilities.annotations import BaseAnnotation, opaque, unmapped
 from pydantic import BaseModel
 
+from cargo_prefect.agents.spec_file import read_yaml
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.blocks import CargoCredentials
+from cargo_prefect.reporting.cards import delivered
+from cargo_prefect.reporting.markup import plain
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 # Prefect kills a cancelled run's process 30 s after it has signalled it.
 _CLEAN_UP_SECONDS = 25.0
+# The parameters that can say which agent a run is about, best first.
+_SUBJECTS = ("agent", "spec", "handle", "name", "template")
 
 
 class CargoTask(Task[..., Any]):
@@ -81,7 +90,7 @@ def async_task(
                 f"The first argument of {function.__name__} must be a CargoCredentials block, "
                 f"not {type(cargo).__name__}. Use CargoCredentials.load(name) or CargoCredentials.from_env()."
             )
-        async with cargo.get_client() as client:
+        async with delivered(), cargo.get_client() as client:
             return await function(client, *args, **kwargs)
 
     signature = inspect.signature(function)
@@ -107,7 +116,22 @@ def _task(run: Any, like: Callable[..., Any], signature: inspect.Signature) -> A
     run.__doc__ = like.__doc__
     run.__signature__ = signature
     # Two blocks that differ only in their secret share a cache key, so a cache could cross workspaces.
-    return CargoTask(run, name=like.__name__, cache_policy=NO_CACHE)
+    task = CargoTask(run, name=like.__name__, cache_policy=NO_CACHE)
+    if {"agent", "spec", "handle", "template"} & signature.parameters.keys():
+        task.task_run_name = functools.partial(_run_name, like.__name__)
+    return task
+
+
+def _run_name(task: str, parameters: Mapping[str, Any]) -> str:
+    """Such as "run_batch: Account scorer"."""
+    subject = next((parameters[key] for key in _SUBJECTS if parameters.get(key) is not None), "")
+    if "spec" in parameters and isinstance(subject, (str, os.PathLike)):
+        with contextlib.suppress(Exception):  # The task itself says what is wrong with the file.
+            subject = read_yaml(Path(subject)).value["name"]
+    name = getattr(subject, "agent_name", None) or getattr(subject, "name", subject)
+    # Prefect refuses these characters in a name.
+    name = plain(re.sub("[/%&><]", " ", name), 80) if isinstance(name, str) else ""
+    return f"{task}: {name}" if name else task
 
 
 def run_in_thread(coroutine: Coroutine[Any, Any, R]) -> R:

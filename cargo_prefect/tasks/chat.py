@@ -1,17 +1,20 @@
 """The conversation tasks: `chat/`, with keys and cancellation taken from the Prefect run."""
 
 import asyncio
+import contextlib
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
 from cargo_prefect.api.agents import AgentRef
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import CargoError
+from cargo_prefect.api.once import SETTLE
 from cargo_prefect.chat import wait
 from cargo_prefect.chat.handle import MessageHandle
 from cargo_prefect.chat.schema import SchemaLike
-from cargo_prefect.chat.send import DEFAULT_SETTLE, send_once
+from cargo_prefect.chat.send import send_once
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT, Reply
+from cargo_prefect.reporting.replies import tally_for
 from cargo_prefect.tasks.runs import RunWatch, call_number, current_watch, logger
 
 T = TypeVar("T")
@@ -27,7 +30,7 @@ async def send_message(
     idempotency_key: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     harness: str | None = None,
-    settle: float = DEFAULT_SETTLE,
+    settle: float = SETTLE,
     allow_heartbeat: bool = False,
 ) -> MessageHandle:
     """Send a message once, however often the task or its flow is retried.
@@ -75,8 +78,13 @@ async def wait_for_reply(
     watch = current_watch()
     watch.open(handle.question_uuid, lambda: asyncio.run(_cancel(client.twin(), handle)))
     waiting = wait.wait_for_reply(client, handle, timeout=timeout, output_schema=output_schema)
-    reply = await _unless_cancelled(watch, waiting)
+    try:
+        reply = await _unless_cancelled(watch, waiting)
+    except CargoError as error:
+        await _report(client, handle, error)
+        raise
     watch.close(handle.question_uuid)
+    await _report(client, handle, reply)
     return reply
 
 
@@ -90,7 +98,7 @@ async def ask(
     idempotency_key: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     harness: str | None = None,
-    settle: float = DEFAULT_SETTLE,
+    settle: float = SETTLE,
     allow_heartbeat: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Reply:
@@ -113,6 +121,15 @@ async def ask(
         allow_heartbeat=allow_heartbeat,
     )
     return await wait_for_reply(client, handle, timeout=timeout, output_schema=output_schema)
+
+
+async def _report(client: CargoClient, handle: MessageHandle, outcome: Reply | CargoError) -> None:
+    tally, is_new = tally_for(handle.agent_name)
+    if is_new:  # A handle does not have the agent's address.
+        with contextlib.suppress(CargoError, TimeoutError):
+            async with asyncio.timeout(1):
+                tally.url = (await client.get_agent(handle.agent_name)).url
+    tally.add(handle, outcome)
 
 
 async def _unless_cancelled(watch: RunWatch, work: Coroutine[Any, Any, T], grace: float = 0.0) -> T:

@@ -1,0 +1,153 @@
+"""Artifacts, written by a thread of their own so that a slow or absent server costs the work nothing."""
+
+import asyncio
+import atexit
+import contextlib
+import contextvars
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.settings import get_current_settings
+from prefect.utilities.context import get_task_and_flow_run_ids
+
+from cargo_prefect.reporting import markup
+
+logger = logging.getLogger("prefect.cargo")
+
+UPDATE_SECONDS = 2.0
+PATIENCE = 3.0
+_IDLE_SECONDS = 30.0
+
+Render = Callable[[], tuple[str, Any]]
+"""Gives a card's one-line description, as plain text, and its data."""
+
+_awaited: contextvars.ContextVar[set["Card"]] = contextvars.ContextVar("cargo_cards")
+
+
+def sample_size() -> int:
+    """How many records and answers a card may show. At 0, none reaches Prefect."""
+    return max(0, int(os.environ.get("CARGO_PREFECT_SAMPLE_ROWS") or 10))
+
+
+class Card:
+    """One artifact of the current run. Only its newest content is written."""
+
+    def __init__(self, subject: str, topic: str, kind: str = "markdown", *, whole_flow: bool = False) -> None:
+        self._key = f"{re.sub('[^a-z0-9]+', '-', subject.lower())[:60].strip('-') or 'cargo'}-{topic}"
+        self._kind = kind
+        task_run, self._flow_run = get_task_and_flow_run_ids()
+        self._task_run = None if whole_flow and self._flow_run else task_run
+        self._id: UUID | None = None
+        self.context = contextvars.copy_context()
+        self.due = 0.0
+
+    def show(self, render: Render, *, wait: bool = True) -> None:
+        """Returns at once. With `wait`, the enclosing `delivered()` gives it a moment to arrive."""
+        if wait:
+            self.due = 0.0
+            _awaited.get(set()).add(self)
+        _courier.post(self, render)
+
+    def write(self, client: SyncPrefectClient, render: Render) -> None:
+        description, data = render()
+        fields: dict[str, Any] = {"description": markup.paragraph(description), "data": data}
+        if self._id:
+            client.update_artifact(self._id, ArtifactUpdate(**fields))
+        else:
+            fields |= {"flow_run_id": self._flow_run, "task_run_id": self._task_run}
+            self._id = client.create_artifact(ArtifactCreate(key=self._key, type=self._kind, **fields)).id
+
+
+class _Courier:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._pending: dict[Card, Render] = {}
+        self._writing: Card | None = None
+        self._thread: threading.Thread | None = None
+        self._answering = True
+        """False from a failed or slow write until a good one, so that an outage is waited for only once."""
+
+    def post(self, card: Card, render: Render) -> None:
+        with self._changed:
+            is_news = card not in self._pending or not card.due
+            self._pending[card] = render
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._serve, name="cargo-reporting", daemon=True)
+                with contextlib.suppress(RuntimeError):  # No thread can be had; the next post tries again.
+                    self._thread.start()
+            elif is_news:
+                self._changed.notify_all()
+
+    def wait(self, cards: Iterable[Card] | None = None) -> None:
+        with self._changed:
+            wanted = {*self._pending, self._writing} - {None} if cards is None else set(cards)
+            for card in self._pending:
+                card.due = 0.0 if card in wanted else card.due
+            self._changed.notify_all()
+            if not self._changed.wait_for(
+                lambda: not self._answering or wanted.isdisjoint([*self._pending, self._writing]), PATIENCE
+            ):
+                self._answering = False
+
+    def finish(self) -> None:
+        """The process is ending, so this is the last chance even for a server that was slow."""
+        self._answering = True
+        self.wait()
+
+    def _next(self) -> tuple[Card, Render] | None:
+        with self._changed:
+            self._writing = None
+            self._changed.notify_all()
+            while self._pending or self._changed.wait_for(lambda: self._pending, _IDLE_SECONDS):
+                card = min(self._pending, key=lambda card: card.due)
+                if (early := card.due - time.monotonic()) <= 0:
+                    self._writing, card.due = card, time.monotonic() + UPDATE_SECONDS
+                    return card, self._pending.pop(card)
+                self._changed.wait(early)
+            self._thread = None
+            return None
+
+    def _serve(self) -> None:
+        clients: dict[str, SyncPrefectClient] = {}
+
+        def write(card: Card, render: Render) -> None:
+            address = str(get_current_settings().api.url)
+            if address not in clients:
+                client = get_client(sync_client=True, httpx_settings={"timeout": 10})
+                clients[address] = stack.enter_context(client)
+            card.write(clients[address], render)
+
+        with contextlib.ExitStack() as stack:
+            while job := self._next():
+                try:
+                    job[0].context.run(write, *job)
+                    self._answering = True
+                except Exception as error:
+                    level = logging.WARNING if self._answering else logging.DEBUG
+                    logger.log(level, "Could not write an artifact (%s).", type(error).__name__)
+                    self._answering = False
+
+
+_courier = _Courier()
+atexit.register(_courier.finish)
+
+
+@contextlib.asynccontextmanager
+async def delivered() -> AsyncIterator[None]:
+    """Once the work inside is over, give its cards up to `PATIENCE` seconds to reach the server."""
+    cards: set[Card] = set()
+    token = _awaited.set(cards)
+    try:
+        yield
+    finally:
+        _awaited.reset(token)
+        if cards:
+            await asyncio.to_thread(_courier.wait, cards)

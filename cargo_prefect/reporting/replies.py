@@ -1,0 +1,69 @@
+"""Single messages. A flow run has one card for each agent, however many it sends."""
+
+import threading
+from collections import Counter
+from typing import Any
+
+from cachetools import LRUCache
+from prefect.utilities.context import get_task_and_flow_run_ids
+
+from cargo_prefect.api.errors import CargoError
+from cargo_prefect.chat.handle import MessageHandle
+from cargo_prefect.chat.wait import Reply
+from cargo_prefect.reporting.cards import Card, sample_size
+from cargo_prefect.reporting.events import emit
+from cargo_prefect.reporting.markup import agent_link, count, credits, page, plain, section, table
+
+_KEPT = 100
+_lock = threading.Lock()
+
+
+class Tally:
+    def __init__(self, agent: str) -> None:
+        self.url: str | None = None
+        self._agent = agent
+        self._card = Card(agent, "replies", whole_flow=True)
+        self._costs: dict[str, float | None] = {}
+        self._failures: dict[str, str] = {}
+        self._answers: dict[str, str] = {}
+
+    def add(self, handle: MessageHandle, outcome: Reply | CargoError) -> None:
+        """By question, so that a message which a retry finds again counts once."""
+        question = handle.question_uuid
+        with _lock:
+            self._costs[question] = getattr(outcome, "credits", None)
+            if isinstance(outcome, CargoError):
+                self._failures[question] = plain(str(outcome).split(f"{handle.chat_uuid}: ")[-1])
+            else:
+                self._failures.pop(question, None)
+                if len(self._answers) < _KEPT:
+                    self._answers[question] = plain(outcome.text, 500)
+        self._card.show(self._render, wait=False)
+        if isinstance(outcome, CargoError):
+            facts = {"agent": self._agent, "chat": handle.chat_uuid, "error": type(outcome).__name__}
+            emit("message.failed", "agent", self._agent, **facts)
+
+    def _render(self) -> tuple[str, str]:
+        with _lock:
+            costs, causes = list(self._costs.values()), Counter(self._failures.values())
+            answers = [[text] for text in self._answers.values()][: sample_size()]
+        spent = f"{credits(sum(cost or 0 for cost in costs))} credits"
+        unknown = f", and {costs.count(None):,} of unknown cost" if None in costs else ""
+        return f"{count(len(costs), 'message')}, {causes.total():,} failed, {spent}{unknown}.", page(
+            agent_link(self._agent, self.url),
+            section("Failures by cause", table(["Cause", "Messages"], causes.most_common(10))),
+            table(["Sample of answers"], answers, 500),
+        )
+
+
+_tallies: LRUCache[tuple[Any, str], Tally] = LRUCache(100)
+
+
+def tally_for(agent: str) -> tuple[Tally, bool]:
+    """This run's tally for an agent, and whether it is new."""
+    task_run, flow_run = get_task_and_flow_run_ids()
+    key = flow_run or task_run, agent
+    with _lock:
+        if is_new := key not in _tallies:
+            _tallies[key] = Tally(agent)
+        return _tallies[key], is_new

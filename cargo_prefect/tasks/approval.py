@@ -1,0 +1,43 @@
+"""Pausing a flow run until someone accepts what it is about to spend."""
+
+from typing import Literal
+
+from prefect import get_run_logger, pause_flow_run
+from prefect.input import RunInput
+from pydantic import Field
+
+from cargo_prefect.batch.request import check_number
+from cargo_prefect.batch.run import Estimate
+from cargo_prefect.reporting.batches import estimate_line, estimate_table
+from cargo_prefect.reporting.events import emit
+from cargo_prefect.reporting.markup import credits, page, paragraph
+
+
+class Approval(RunInput):
+    # With no default, so that a run cannot be resumed without a decision.
+    decision: Literal["approve", "decline"] = Field(title="Decision")
+
+
+def approve_spend(
+    estimate: Estimate, *, above: float, job: str, cap: float | None = None, timeout: int = 12 * 3600
+) -> bool:
+    """Whether to go on. If the estimate is over `above` credits, or unknown, a person decides in the UI.
+
+    Call it from a sync flow. The run fails if no one has decided after `timeout` seconds.
+
+    ```python
+    if approve_spend(estimate_batch(cargo, agent, path, **work), above=20, job=work["job"]):
+        run_batch(cargo, agent, path, **work)
+    ```
+    """
+    check_number("above", above, 0)
+    if estimate.credits is not None and estimate.credits <= above:
+        return True
+    question = f"{estimate_line(estimate)} Approval is needed above {credits(above)}."
+    if cap is not None:
+        question += f" This run stops at {credits(cap)} in any case."
+    get_run_logger().warning("%s Resume this run to decide.", question)
+    emit("approval.requested", "job", job, job=job, rows=estimate.new, credits=estimate.credits, above=above)
+    form = Approval.with_initial_data(description=page(paragraph(question), estimate_table(estimate)))
+    answer = pause_flow_run(wait_for_input=form, timeout=timeout, poll_interval=5)
+    return isinstance(answer, Approval) and answer.decision == "approve"

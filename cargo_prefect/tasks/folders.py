@@ -1,0 +1,34 @@
+"""A folder of results, on this machine or behind an fsspec URL."""
+
+import os
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fsspec.core import url_to_fs
+
+from cargo_prefect.api.errors import InputError
+from cargo_prefect.records import Output
+
+
+class Folder:
+    """Made if it is missing. `folder / "name.csv"` is a path for `to`."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._location = os.fspath(location) or "."
+        try:
+            self._store, self._path = url_to_fs(self._location)
+            self._store.makedirs(self._path, exist_ok=True)
+        except Exception as error:  # Each store has its own, and their words may hold a signed URL.
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            raise InputError(f"Cannot make the folder for the results: {cause}.") from None
+
+    def __truediv__(self, name: str) -> str:
+        return posixpath.join(self._location, name)
+
+    def names(self) -> list[str]:
+        self._store.invalidate_cache()
+        return sorted(posixpath.basename(path) for path in self._store.ls(self._path, detail=False))
+
+    def write(self, name: str, columns: Iterable[str], rows: list[Mapping[str, Any]]) -> None:
+        Output(self / name, source=()).write(list(columns), rows)

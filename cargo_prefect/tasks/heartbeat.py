@@ -1,0 +1,111 @@
+"""The heartbeat task: `chat/heartbeat.py`, with its cursors in a Prefect variable and findings as events."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable
+from typing import get_args
+
+from prefect import get_client, get_run_logger
+from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
+from prefect.concurrency.asyncio import concurrency
+from prefect.exceptions import ObjectAlreadyExists
+from prefect.variables import Variable
+
+from cargo_prefect.api.agents import Agent, AgentRef
+from cargo_prefect.api.chats import Chat
+from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import InputError, near_matches
+from cargo_prefect.api.once import SETTLE
+from cargo_prefect.batch.request import check_number
+from cargo_prefect.chat.heartbeat import Action, HeartbeatResult, Monitor, check_monitor_name
+from cargo_prefect.chat.wait import Reply
+from cargo_prefect.reporting import events
+from cargo_prefect.reporting.heartbeats import show_heartbeat
+from cargo_prefect.tasks.folders import Folder
+
+_LEASE_SECONDS = 60
+
+
+async def watch_heartbeat(
+    client: CargoClient,
+    agent: AgentRef,
+    prompt: str,
+    *,
+    name: str,
+    to: str | os.PathLike[str] | None = None,
+    is_finding: Callable[[Reply], object] | None = None,
+    action: Action = "watch",
+    settle: float = SETTLE,
+) -> HeartbeatResult:
+    """Collect the new replies of a monitor's chat, and start one with `prompt` if none is alive.
+
+    `to` is a folder for the replies. `action="stop"` deletes its chats, and holds until `action="start"`.
+
+    ```python
+    watch_heartbeat(cargo, "Monitor", "Watch Acme.", name="acme", is_finding=lambda r: "ALERT" in r.text)
+    ```
+    """
+    check_monitor_name(name)
+    check_number("settle", settle, 0)
+    if action not in get_args(Action):
+        raise InputError(f"`action` cannot be {action!r}.{near_matches(str(action), get_args(Action))}")
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise InputError("The prompt must be text, and not blank.")
+    folder = None if to is None else await asyncio.to_thread(Folder, to)
+    variable = f"cargo-heartbeat-{name}-{(await client.get_workspace()).uuid[:8]}"
+    findings: set[str] = set()
+
+    async def hand_over(chat: Chat, new: list[Reply], every: list[Reply]) -> None:
+        if folder:  # The whole chat each time, so that a repeat adds no line.
+            file = f"{name}-{chat.created_at:%Y-%m-%dT%H%M%S}-{chat.uuid[:8]}.jsonl"
+            rows = [reply.model_dump(mode="json") for reply in every]
+            await asyncio.to_thread(folder.write, file, Reply.model_fields, [*rows])
+        findings.update(reply.message_uuid for reply in new if _is_finding(is_finding, reply))
+        await events.deliver(
+            [
+                events.unique(
+                    "heartbeat.failed" if reply.error else "heartbeat.finding",
+                    "monitor",
+                    name,
+                    reply.message_uuid,
+                    monitor=name,
+                    chat=chat.uuid,
+                    message=reply.message_uuid,
+                    written_at=reply.created_at.isoformat(),
+                )
+                for reply in new
+                if reply.error or reply.message_uuid in findings
+            ]
+        )
+
+    async def save(cursors: dict[str, str]) -> None:
+        await Variable.aset(variable, dict(cursors), tags=["cargo"], overwrite=True)
+
+    async with _alone(variable):
+        stored = await Variable.aget(variable)
+        monitor = Monitor(client, name, stored if isinstance(stored, dict) else {}, save, hand_over, settle)
+        try:
+            await monitor.tend(agent, prompt, action)
+        finally:
+            show_heartbeat(name, monitor.result, findings, agent if isinstance(agent, Agent) else None)
+    get_run_logger().info("%s", monitor.result.summary())
+    return monitor.result
+
+
+def _is_finding(judge: Callable[[Reply], object] | None, reply: Reply) -> bool:
+    try:
+        return bool(judge and not reply.error and judge(reply))
+    except Exception as error:  # Raising would leave the chat spending, with its cursor stuck at this reply.
+        get_run_logger().warning("is_finding raised %s, so the reply counts as one.", type(error).__name__)
+        return True
+
+
+@contextlib.asynccontextmanager
+async def _alone(name: str) -> AsyncIterator[None]:
+    """A variable has no lock of its own. The lease of a worker that died runs out."""
+    async with get_client() as prefect:
+        with contextlib.suppress(ObjectAlreadyExists):
+            await prefect.create_global_concurrency_limit(GlobalConcurrencyLimitCreate(name=name, limit=1))
+    async with concurrency(name, strict=True, lease_duration=_LEASE_SECONDS):
+        yield

@@ -1,0 +1,43 @@
+"""Weekly: a brief with sources for each account, and what changed since the last run."""
+
+from typing import Any
+
+from prefect import flow
+
+from cargo_prefect import CargoCredentials
+from cargo_prefect.tasks import apply_agent, run_batch
+from cargo_prefect.tasks.history import RunHistory
+
+
+@flow(name="account-research", retries=2, retry_delay_seconds=120)
+def research(
+    accounts: str,
+    folder: str = "output/research",
+    spec: str = "blocks/agents/researcher.yaml",
+    credentials: str = "cargo",
+    max_credits: float = 200,
+) -> list[dict[str, Any]]:
+    """Write a brief with sources for each account, and report what changed since the last run.
+
+    Args:
+        accounts: Path or URL of a table with the columns Company and Domain.
+        folder: Where each run's briefs and changes go. It must outlast the run.
+        spec: Path of the agent's spec.
+        credentials: Name of the Cargo Credentials block.
+        max_credits: The most that this run may spend on briefs, retries included.
+    """
+    cargo = CargoCredentials.load(credentials)
+    agent = apply_agent(cargo, spec)
+    history = RunHistory(folder, "research")
+    run_batch(
+        cargo,
+        agent,
+        accounts,
+        prompt="Write this week's brief on {Company} ({Domain}).",
+        job=history.job,
+        to=history.output,
+        max_credits=max_credits,
+        max_failure_rate=0.1,
+        on_agent_change="reuse",  # A retry keeps what it has paid for, even if the spec has changed since.
+    )
+    return history.report_changes(key="{Domain}", fields=["fit", "headcount", "funding", "signals"])
