@@ -131,7 +131,7 @@ class ChatRoute(Route):
         with self._doubting(flight):
             while True:
                 waited = time.monotonic() - started
-                messages = await self.client.list_messages(flight.chat)
+                messages = await self.read(self.client.list_messages, flight.chat)
                 if reply := next((message for message in messages if message.type == "assistant"), None):
                     break
                 if messages and flight.phase == "sending":
@@ -174,7 +174,7 @@ class ChatRoute(Route):
             elif fetched:
                 await asyncio.sleep(min(poll_pause(age), timeout - age))
             age = time.monotonic() - sent_at
-            reply, fetched = await self._fetch(reply), True
+            reply, fetched = await self.read(self.client.get_message, reply.uuid), True
         timed_out = not reply.is_final
         if timed_out:
             reply = await self._cancel(reply)
@@ -184,22 +184,11 @@ class ChatRoute(Route):
             )
         await self._finish(flight, reply, timed_out)
 
-    async def _fetch(self, reply: Message) -> Message:
-        """Cargo acknowledged this message, so for a while a 404 is only a failed poll."""
-        started = time.monotonic()
-        while True:
-            try:
-                return await self.client.get_message(reply.uuid)
-            except NotFoundError:
-                if (waited := time.monotonic() - started) >= self.run.request.settle:
-                    raise
-                await asyncio.sleep(2 * poll_pause(waited))
-
     async def _cancel(self, reply: Message) -> Message:
         """The answer can still win the race, and is then kept."""
         await self.client.cancel_messages([reply.uuid])
         started = time.monotonic()
-        while not (reply := await self._fetch(reply)).is_final:
+        while not (reply := await self.read(self.client.get_message, reply.uuid)).is_final:
             if (waited := time.monotonic() - started) >= min(_CANCEL_GRACE, self.run.request.settle):
                 break
             await asyncio.sleep(poll_pause(waited))

@@ -98,7 +98,8 @@ class Engine:
                     self._cancel("The flow run was cancelled.")
             self._ended.result()
         except CargoError as error:
-            self.run.stopped = ("error", str(error))
+            if not (self.run.stopped and self.run.stopped[0] == "cancelled"):
+                self.run.stopped = ("error", str(error))
         except asyncio.CancelledError:
             interrupted = True
             raise
@@ -156,6 +157,10 @@ class Engine:
         self.run.stopped = ("cancelled", message)
         self._end()
 
+    def _heed_cancel(self) -> None:
+        if self._worker.told_to_cancel:
+            self._cancel("The job was cancelled.")
+
     def _abandon(self, flights: Sequence[Flight], error: Exception) -> None:
         if time.monotonic() - self._finished_at > self.run.client.patience:
             raise error  # Nothing else has got through either.
@@ -169,10 +174,9 @@ class Engine:
             await self._beat()
 
     async def _beat(self) -> None:
-        taken, told_to_cancel = await self._desk.do(self._worker.beat)
-        if told_to_cancel:
-            self._cancel("The job was cancelled.")
-        elif taken:
+        taken = await self._desk.do(self._worker.beat)
+        self._heed_cancel()
+        if taken:
             self._hooks.notice(f"Picking up {len(taken):,} records that an earlier run left on Cargo.")
             self._launch(taken)
 
@@ -266,6 +270,7 @@ class Engine:
         return bool(claim.flights or claim.done or claim.busy)
 
     def _committed(self, changes: Changes) -> None:
+        self._heed_cancel()  # Before the sends that were waiting for this commit.
         for key in changes.released:
             self._ask_again(key, self._open.pop(key))
         for outcome in changes.finished:

@@ -1,6 +1,7 @@
 """Reading server batches: whose one is, what each record came to, and what it all cost."""
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import Callable, Collection
@@ -9,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.batches import FINAL_STATUSES, RECORD_FEE, Batch, batch_poll_pause
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import APIError, AuthenticationError
+from cargo_prefect.api.errors import APIError, AuthenticationError, NotFoundError
 from cargo_prefect.batch.entries import Flight, keyer
 
 NONCE_COLUMN = "cargoPrefectChunk"
@@ -102,6 +103,11 @@ async def read_runs(
             if isinstance(prompt, str) and (key := key_of(prompt)) in keys:
                 rows[key] = RunRow(status, error or None, answer)
 
+    async def fetch(uuid: str) -> None:
+        with contextlib.suppress(NotFoundError):
+            run = await client.get_run(uuid)
+            take(run.uuid, run.status, run.error_message, run.input, run.output)
+
     expected = len(keys) if batch.status == "success" else batch.runs_count
     started, last_look = time.monotonic(), False
     while expected:
@@ -118,8 +124,7 @@ async def read_runs(
         last_look = True
         unread = [run.uuid async for run in client.iter_runs(batch) if run.uuid not in read]
         for start in range(0, len(unread), 32):
-            for run in await asyncio.gather(*map(client.get_run, unread[start : start + 32])):
-                take(run.uuid, run.status, run.error_message, run.input, run.output)
+            await asyncio.gather(*map(fetch, unread[start : start + 32]))
     return rows, len(read) - len(rows)
 
 

@@ -128,7 +128,7 @@ class Worker:
         self.job, self.payer, self._scope, self._policy = job, payer, scope, policy
         self._in_job = flights.c.job == job.id
         self._me = (runs.c.job == job.id) & (runs.c.id == payer.id)
-        self._am_ended = sa.select(runs.c.ended).where(self._me)
+        self._my_state = sa.select(runs.c.ended, runs.c.told_to_cancel).where(self._me)
         self._busy = sa.select(flights.c.key).where(self._in_job, flights.c.key.in_(_KEYS))
         self._insert = flights.insert()
         self._save = flights.update().where(self._in_job, flights.c.key == sa.bindparam("wanted"))
@@ -148,6 +148,7 @@ class Worker:
             )
         )
         self._beat_at = 0.0
+        self.told_to_cancel = False
 
     def begin(self) -> None:
         payer = self.payer
@@ -168,18 +169,18 @@ class Worker:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[sa.Connection]:
         with self.job.locked() as (connection, _):
-            if connection.scalar(self._am_ended) is not False:
+            ended, self.told_to_cancel = connection.execute(self._my_state).first() or (True, False)
+            if ended:
                 raise JournalError("This run stalled, and another has taken over its work.")
             yield connection
 
-    def beat(self) -> tuple[list[Flight], bool]:
-        """Show that this run lives. Returns the flights taken from dead runs, and whether to cancel."""
+    def beat(self) -> list[Flight]:
+        """Show that this run lives. Returns the flights taken from dead runs."""
         with self._locked() as connection:
             now = self.job.database.now(connection)
             # After a stall of our own, the others may only have been waiting for the same lock.
             punctual, self._beat_at = now - self._beat_at < LEASE_ON_THIS_HOST / 2, now
-            touch = runs.update().where(self._me).values(seen_at=now).returning(runs.c.told_to_cancel)
-            told_to_cancel = bool(connection.scalar(touch))
+            connection.execute(runs.update().where(self._me).values(seen_at=now))
             owners = sa.select(flights.c.owner).where(self._in_job, flights.c.owner != self.payer.id)
             taken: list[Flight] = []
             for run in connection.execute(
@@ -187,7 +188,7 @@ class Worker:
             ).all():
                 if run.ended or (punctual and not is_alive(run, now)):
                     taken += self._take_over(connection, run, now)
-            return taken, told_to_cancel
+            return taken
 
     def _take_over(self, connection: sa.Connection, run: Any, now: float) -> list[Flight]:
         theirs = flights.c.owner == run.id

@@ -10,8 +10,8 @@ from typing import Any, Literal, Protocol, get_args
 
 from cargo_prefect.api.agents import AgentRef
 from cargo_prefect.api.errors import InputError, near_matches
+from cargo_prefect.api.once import SETTLE
 from cargo_prefect.chat.schema import SchemaLike
-from cargo_prefect.chat.send import DEFAULT_SETTLE
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT
 from cargo_prefect.records import Records
 
@@ -40,7 +40,7 @@ class BatchRequest:
     via: Via = "chat"
     concurrency: int | None = None
     record_timeout: float = DEFAULT_TIMEOUT
-    settle: float = DEFAULT_SETTLE
+    settle: float = SETTLE
     max_credits: float | None = None
     max_job_credits: float | None = None
     on_agent_change: OnAgentChange = "stop"

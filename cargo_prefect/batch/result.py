@@ -80,8 +80,8 @@ class BatchResult(BaseModel):
         counts = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
         unpriced = f" and {self.unpriced:,} records of unknown cost" if self.unpriced else ""
         return (
-            f"{self.total:,} rows{': ' if counts else ''}{counts}. Sent {self.sent:,}, reused {self.reused:,}, "
-            f"{self.credits:,.6g} credits{unpriced}."
+            f"{self.total:,} rows{': ' if counts else ''}{counts}. "
+            f"Sent {self.sent:,}, reused {self.reused:,}, {self.credits:,.6g} credits{unpriced}."
         )
 
     def _spool(self) -> Spool[list[Row]]:

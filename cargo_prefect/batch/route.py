@@ -1,20 +1,25 @@
 """What the engine and its two routes share."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import NotFoundError
 from cargo_prefect.batch.desk import Commits
 from cargo_prefect.batch.entries import Flight, Outcome, Payer, Policy
 from cargo_prefect.batch.markers import Names
 from cargo_prefect.batch.request import BatchRequest
 from cargo_prefect.batch.result import StopReason
 from cargo_prefect.chat.send import MAX_SEND_ATTEMPTS
+from cargo_prefect.chat.wait import poll_pause
+
+T = TypeVar("T")
 
 OUT_OF_CREDITS = "The Cargo workspace is out of credits. Add some, then run the job again."
 
@@ -65,6 +70,17 @@ class Route(ABC):
         self.run = run
         self.client = run.client
         self.queue: OrderedDict[bytes, str] = OrderedDict()
+
+    async def read(self, get: Callable[[str], Awaitable[T]], uuid: str) -> T:
+        """Cargo has acknowledged `uuid`, so for a while a 404 is only a failed poll."""
+        started = time.monotonic()
+        while True:
+            try:
+                return await get(uuid)
+            except NotFoundError:
+                if (waited := time.monotonic() - started) >= self.run.request.settle:
+                    raise
+                await asyncio.sleep(2 * poll_pause(waited))
 
     @abstractmethod
     def room(self) -> int:

@@ -70,7 +70,8 @@ class Estimate(BaseModel):
         cost = "an unknown number of" if self.credits is None else f"about {self.credits:,.4g}"
         return (
             f"{self.new:,} of {self.rows:,} rows are still to send, for {cost} credits and about "
-            f"{self.seconds:,.0f} s. The sample of {self.sampled:,} cost {self.spent:,.4g} credits; {self.failed} failed."
+            f"{self.seconds:,.0f} s. "
+            f"The sample of {self.sampled:,} cost {self.spent:,.4g} credits; {self.failed} failed."
         )
 
 
@@ -114,7 +115,8 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
     if problem is None and result.new_failures > request.max_failure_rate * result.total:
         problem = (
             f"{result.new_failures:,} of {result.total:,} rows failed, which is past max_failure_rate="
-            f"{request.max_failure_rate:g}. See their {request.column_prefix}error; retry_failed asks them again."
+            f"{request.max_failure_rate:g}. See their {request.column_prefix}error. "
+            "Set retry_failed to ask them again."
         )
     if problem:
         raise BatchError(f"Job {request.job!r}: {problem} {result.summary()}", result=result)
@@ -249,7 +251,7 @@ def settings_digest(release: Release) -> str:
 
 
 def _generation(job: Job, request: BatchRequest, agent: Agent, settings: str, store: bool) -> str:
-    """The settings under which this run's answers are filed: the agent's own, unless older ones are reused."""
+    """The settings that this run's answers are filed under: the agent's, unless older ones are reused."""
     with job.locked() as (connection, row):
         generation: str = row.generation if row.settings == settings else settings
         if row.settings not in (None, settings) and request.on_agent_change != "ask_again":

@@ -88,11 +88,12 @@ class ServerRoute(Route):
                 if batch is None:
                     return
                 self._landed(flights, batch)
-            await self._follow(flights)
-        except NotFoundError:
-            if flights[0].phase != "sent":
-                raise
-            self._give_up(flights, "Its batch is gone from Cargo, so its answer cannot be read.")
+            try:
+                batch, timed_out = await self._follow(flights[0])
+            except NotFoundError:
+                self._give_up(flights, "Its batch is gone from Cargo, so its answer cannot be read.")
+            else:
+                await self._collect(flights, batch, timed_out)
         except UnavailableError as error:
             if flights[0].phase != "sent":
                 raise
@@ -177,13 +178,13 @@ class ServerRoute(Route):
         for flight in flights:
             self.run.commits.finish(Outcome(flight, "unknown", error=error))
 
-    async def _follow(self, flights: list[Flight]) -> None:
+    async def _follow(self, first: Flight) -> tuple[Batch, str | None]:
         """Cargo shows no record's own clock, so the timeout is for the batch to finish one more."""
-        first, timeout = flights[0], self.run.request.record_timeout
+        timeout = self.run.request.record_timeout
         assert first.remote
         started = progressed_at = time.monotonic()
         progress, cancelled_at = None, None
-        while not (batch := await self.client.get_batch(first.remote)).is_final:
+        while not (batch := await self.read(self.client.get_batch, first.remote)).is_final:
             now = time.monotonic()
             if (counts := (batch.executed_runs_count, batch.failed_runs_count)) != progress:
                 progress, progressed_at = counts, now
@@ -194,9 +195,7 @@ class ServerRoute(Route):
                 raise UnavailableError(f"Batch {batch.uuid} goes on although it was cancelled.")
             await asyncio.sleep(min(timeout, batch_poll_pause(now - started)))
         timed_out = cancelled_at is not None and not first.cancelled
-        await self._collect(
-            flights, batch, f"No answer within {timeout:g} s, so it was cancelled." if timed_out else None
-        )
+        return batch, f"No answer within {timeout:g} s, so it was cancelled." if timed_out else None
 
     async def _collect(self, flights: list[Flight], batch: Batch, timed_out: str | None) -> None:
         run, payer = self.run, flights[0].payer

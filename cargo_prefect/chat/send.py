@@ -30,13 +30,13 @@ from cargo_prefect.api.errors import (
     near_matches,
 )
 from cargo_prefect.api.messages import Message
+from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.secrets import mask
 from cargo_prefect.api.transport import REQUEST_TIMEOUT, means_out_of_credits
 from cargo_prefect.chat.handle import MessageHandle, digest, pair_replies
 from cargo_prefect.chat.schema import OutputSchema, SchemaLike
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT, poll_pause
 
-DEFAULT_SETTLE = 60.0
 MAX_SEND_ATTEMPTS = 5
 
 OVERRIDES = [
@@ -66,7 +66,7 @@ async def send_once(
     key: str | Callable[[str], str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     harness: str | None = None,
-    settle: float = DEFAULT_SETTLE,
+    settle: float = SETTLE,
     allow_heartbeat: bool = False,
 ) -> MessageHandle:
     """Send `text`, unless a call with the same `key` and the same arguments already has.

@@ -1,6 +1,7 @@
 """Waiting for a reply, reading it, and cancelling it."""
 
 import asyncio
+import contextlib
 import time
 from datetime import datetime
 from typing import Any
@@ -9,7 +10,13 @@ from pydantic import BaseModel
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import InvalidAnswerError, OutOfCreditsError, ReplyError, ReplyTimeoutError
+from cargo_prefect.api.errors import (
+    InvalidAnswerError,
+    NotFoundError,
+    OutOfCreditsError,
+    ReplyError,
+    ReplyTimeoutError,
+)
 from cargo_prefect.api.messages import Message
 from cargo_prefect.api.secrets import scrub
 from cargo_prefect.api.transport import means_out_of_credits
@@ -56,9 +63,10 @@ async def credits_of(client: CargoClient, message: Message, *, only_reply: bool)
     if model is not None and not tools:
         return model
     if only_reply:
-        chat = await client.get_chat(message.chat_uuid)
-        if chat.credits_used_count and (not chat.last_message or chat.last_message.uuid == message.uuid):
-            return max(chat.credits_used_count, model or 0)
+        with contextlib.suppress(NotFoundError):
+            chat = await client.get_chat(message.chat_uuid)
+            if chat.credits_used_count and (not chat.last_message or chat.last_message.uuid == message.uuid):
+                return max(chat.credits_used_count, model or 0)
     return None if model is None else model + tools if tools > model else model
 
 

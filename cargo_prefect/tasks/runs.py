@@ -21,6 +21,9 @@ POLL_SECONDS = 1.0
 
 Attempts = dict[UUID, int]
 
+# Shared, so that a subflow that starts after the cancellation sends nothing either.
+_cancelled_runs: set[UUID] = set()
+
 
 def _enclosing(context: Any) -> Iterator[Any]:
     """A run context, then those that it hides. Prefect has no public way to reach the outer ones."""
@@ -54,7 +57,10 @@ class RunWatch:
         self._watching = False
         self._read_at = 0.0
         self._ended = False
-        self.cancelled = False
+
+    @property
+    def cancelled(self) -> bool:
+        return not _cancelled_runs.isdisjoint(self._lineage)
 
     async def root_id(self) -> str:
         """The one id that survives every kind of retry."""
@@ -120,9 +126,11 @@ class RunWatch:
             if self._read_at < not_before and not self.cancelled:
                 self._read_at = time.monotonic()
                 self._find_parents(client)
-                states = [state for run in self._lineage if (state := client.read_flow_run(run).state)]
-                self.cancelled = any(state.is_cancelling() or state.is_cancelled() for state in states)
-                self._ended = bool(states) and states[0].is_final()
+                for run in self._lineage:
+                    if state := client.read_flow_run(run).state:
+                        if state.is_cancelling() or state.is_cancelled():
+                            _cancelled_runs.add(run)
+                        self._ended = state.is_final()  # The root's, in the end.
 
         try:
             self._ask_prefect(read)

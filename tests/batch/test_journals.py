@@ -1,0 +1,263 @@
+"""Journals that are shared, lost, stale, forgotten or old."""
+
+import asyncio
+import contextlib
+import json
+import random
+import shutil
+import signal
+import sqlite3
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from cargo_prefect.agents import AgentSpec, apply_agent
+from cargo_prefect.api.errors import AgentChangedError, BatchError, InputError
+from cargo_prefect.batch.database import Database
+from cargo_prefect.batch.jobs import forget_job, list_jobs, prune_jobs
+from cargo_prefect.batch.request import Hooks
+from cargo_prefect.emulator import Answer, Fault, default_answer
+from tests.support import SCHEMA, SEND, billed, companies, once_each, prompts, start, until, write_csv
+
+pytestmark = pytest.mark.anyio
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+async def test_overlapping_runs_on_one_journal_share_the_work(run, cargo, via, journal):
+    cargo.configure(latency=0.05)
+    results = await asyncio.gather(
+        *(run(companies(200), via=via, journal=journal, concurrency=16) for _ in "abc")
+    )
+
+    assert billed(cargo) == once_each(prompts(200))
+    assert sum(result.sent for result in results) == 200
+    assert sum(result.sent > 0 for result in results) > 1
+    for result in results:
+        assert [row["cargo_answer"] for row in result.rows()] == [default_answer(p) for p in prompts(200)]
+
+
+def worker(tmp_path, name, journal, *options):
+    common = ["--agent", "Scorer", "--prompt", "Score {Company}", "--job", "scores", "--settle", 1]
+    return start(
+        "run",
+        tmp_path / "in.csv",
+        *common,
+        "--journal",
+        journal,
+        "--to",
+        tmp_path / f"{name}.jsonl",
+        *options,
+    )
+
+
+async def test_three_workers_on_postgres_with_one_killed_bill_nothing_twice(cargo, via, postgres, tmp_path):
+    cargo.configure(latency=0.3, latency_sigma=0.3)
+    write_csv(tmp_path / "in.csv", companies(600))
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(worker(tmp_path, n, postgres, "--via", via, "--concurrency", 16))
+            for n in "abc"
+        ]
+        for process in workers:
+            stack.callback(process.kill)
+        with contextlib.closing(await asyncio.to_thread(Database, postgres)) as database:
+            await until(
+                lambda: [job.live_runs for job in list_jobs(database)] == [3] and len(cargo.ledger()) > 100
+            )
+        workers[0].kill()
+        outputs = [await asyncio.to_thread(process.communicate) for process in workers]
+
+    assert [process.returncode for process in workers] == [-signal.SIGKILL, 0, 0], outputs
+    assert billed(cargo) == once_each(prompts(600))
+    for name in "bc":
+        rows = map(json.loads, (tmp_path / f"{name}.jsonl").read_text().splitlines())
+        assert [row["cargo_answer"] for row in rows] == [default_answer(text) for text in prompts(600)]
+
+
+async def test_a_frozen_worker_that_wakes_after_a_takeover_sends_nothing_more(run, cargo, tmp_path):
+    cargo.configure(latency=600)
+    write_csv(tmp_path / "in.csv", companies(30))
+    with worker(tmp_path, "a", tmp_path / "j.db", "--concurrency", 4) as frozen:
+        try:
+            await until(lambda: len(cargo.ledger()) == 4)
+            # Not in the middle of a transaction, or SQLite's lock would freeze with it.
+            with contextlib.closing(sqlite3.connect(tmp_path / "j.db", timeout=30)) as lock:
+                lock.execute("BEGIN IMMEDIATE")
+                frozen.send_signal(signal.SIGSTOP)
+            cargo.configure(latency=0)
+            cargo.advance(601)
+            await run(companies(30), journal=tmp_path / "j.db")
+        finally:
+            frozen.send_signal(signal.SIGCONT)
+        output, _ = await asyncio.to_thread(frozen.communicate)
+
+    assert (frozen.returncode, "taken over" in output) == (1, True)
+    assert billed(cargo) == once_each(prompts(30))
+
+
+async def test_a_lost_journal_is_rebuilt_from_cargo(run, cargo, tmp_path):
+    first = await run(companies(130), output_schema=SCHEMA, journal=tmp_path / "a.db")
+    cargo.clear_requests()
+    same = await run(companies(130), output_schema=SCHEMA, journal=tmp_path / "b.db")
+    assert (list(same.rows()), same.credits, cargo.writes()) == (list(first.rows()), 0, [])
+    grown = await run(companies(140), output_schema=SCHEMA, journal=tmp_path / "c.db")
+
+    assert (grown.sent, grown.reused) == (10, 130)
+    assert billed(cargo) == once_each(prompts(140))
+
+
+async def test_a_stale_journal_learns_what_another_machine_has_done_since(run, cargo, tmp_path):
+    for count, machine in ((10, "a"), (20, "b"), (30, "a"), (40, "b")):
+        cargo.advance(100)
+        assert (await run(companies(count), journal=tmp_path / f"{machine}.db")).sent == 10
+
+    assert billed(cargo) == once_each(prompts(40))
+
+
+async def test_a_send_that_lands_late_is_not_repeated_under_a_new_journal(run, cargo, tmp_path):
+    cargo.inject(Fault("late", SEND, seconds=1.5))
+    running = asyncio.create_task(run(companies(5), journal=tmp_path / "a.db", settle=3))
+    await until(lambda: len(cargo.requests(SEND)) == 5)
+    running.cancel()
+    await asyncio.wait([running])
+    result = await run(companies(5), journal=tmp_path / "b.db", settle=3)
+
+    assert (result.counts["success"], billed(cargo)) == (5, once_each(prompts(5)))
+
+
+async def test_runs_that_start_together_with_separate_journals_take_turns(run, cargo, tmp_path):
+    cargo.configure(latency=0.1)
+    results = await asyncio.gather(*(run(companies(60), journal=tmp_path / f"{name}.db") for name in "abc"))
+
+    assert [result.counts["success"] for result in results] == [60] * 3
+    assert billed(cargo) == once_each(prompts(60))
+
+
+async def test_caps_and_the_agents_settings_outlive_the_journal(run, stopped, client, cargo, tmp_path):
+    cargo.configure(credits_per_answer=1)
+    spent = []
+    for name, scope in (("a", "monday"), ("b", "monday"), ("c", "tuesday"), ("d", "wednesday")):
+        cargo.advance(100)
+        await stopped(
+            companies(50), hooks=Hooks(scope), max_credits=10, max_job_credits=25, journal=tmp_path / name
+        )
+        spent.append(cargo.spent())
+    assert spent == [10, 10, 20, 25]
+    await apply_agent(client, AgentSpec(name="Scorer", system_prompt="Changed."))
+
+    with pytest.raises(AgentChangedError):
+        await run(companies(50), journal=tmp_path / "e")
+
+
+async def test_a_lost_journal_of_a_server_job_stops_and_says_why(run, stopped, cargo, via, tmp_path):
+    await run(companies(5), via="server", journal=tmp_path / "a.db")
+    cargo.advance(100)
+    for _again in range(2):
+        await stopped(companies(5), "could pay twice", via=via, journal=tmp_path / "b.db")
+
+    assert billed(cargo) == once_each(prompts(5))
+    assert (await run(companies(5), via=via, journal=tmp_path / "b.db", resend_unknown=True)).sent == 5
+
+
+async def test_forgotten_answers_do_not_come_back_from_cargo(run, client, cargo, tmp_path):
+    cargo.configure(responder=lambda question: "old")
+    await run(companies(6), journal=tmp_path / "a.db")
+    await forget_job(client, "scores", journal=tmp_path / "a.db")
+    cargo.configure(responder=lambda question: "new")
+    await run(companies(3), journal=tmp_path / "a.db")
+    cargo.advance(100)
+    result = await run(companies(6), journal=tmp_path / "b.db")
+
+    assert (result.sent, {row["cargo_answer"] for row in result.rows()}) == (3, {"new"})
+
+
+async def test_expired_answers_do_not_come_back_from_cargo(run, cargo, tmp_path):
+    cargo.configure(responder=lambda question: "old")
+    await run(companies(3), journal=tmp_path / "a.db")
+    cargo.advance(7200)
+    cargo.configure(responder=lambda question: "new")
+    assert (await run(companies(3), journal=tmp_path / "b.db", max_age=3600)).sent == 3
+    result = await run(companies(3), journal=tmp_path / "c.db", max_age=3600)
+
+    assert (result.sent, {row["cargo_answer"] for row in result.rows()}) == (0, {"new"})
+
+
+async def test_a_running_job_cannot_be_forgotten(run, client, cargo):
+    cargo.configure(latency=600)
+    running = asyncio.create_task(run(companies(2)))
+    await until(lambda: len(cargo.ledger()) == 2)
+    with pytest.raises(InputError, match="is running"):
+        await forget_job(client, "scores")
+    running.cancel()
+    await asyncio.wait([running])
+
+    with pytest.raises(InputError, match="open on Cargo"):
+        await forget_job(client, "scores")
+
+
+async def test_a_pruned_job_is_not_paid_for_again(run, cargo, journal):
+    await run(companies(5), journal=journal)
+    with contextlib.closing(Database(journal)) as database:
+        assert prune_jobs(database, 3600) == []
+        assert prune_jobs(database, 0) == ["scores"]
+        assert list_jobs(database) == []
+
+    assert (await run(companies(5), journal=journal)).sent == 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_any_sequence_of_runs_pays_once_for_each_prompt(run, cargo, journal, seed):
+    chance = random.Random(seed)
+    cargo.configure(
+        credits_per_answer=1,
+        latency=0.01,
+        responder=lambda q: Answer(error="Bad") if "7" in q.prompt else None,
+    )
+    for _step in range(6):
+        rows = chance.choices(companies(60), k=chance.randrange(1, 50))
+        options = {"via": chance.choice(["chat", "server"]), "max_credits": chance.choice([None, 3, 20])}
+        running = asyncio.create_task(run(rows, journal=journal, max_failure_rate=1, settle=0.3, **options))
+        await asyncio.wait([running], timeout=chance.choice([0.05, 0.15, 30]))
+        running.cancel()
+        with contextlib.suppress(BatchError, asyncio.CancelledError):
+            await running
+    result = await run(companies(60), journal=journal, max_failure_rate=1)
+
+    assert billed(cargo) == once_each(prompts(60))
+    assert [r["cargo_answer"] for r in result.rows()] == [
+        None if "7" in p else default_answer(p) for p in prompts(60)
+    ]
+    with contextlib.closing(Database(journal)) as database:
+        assert list_jobs(database)[0].credits == pytest.approx(cargo.spent())
+
+
+async def test_a_journal_of_format_1_still_opens_and_its_answers_are_still_found(run, cargo, tmp_path):
+    """Never regenerate the fixture: it stands for the journals that users have."""
+    journal = shutil.copy(FIXTURES / "journal-v1.db", tmp_path / "journal.db")
+    with contextlib.closing(sqlite3.connect(journal)) as connection, connection:
+        connection.execute("UPDATE cargo_prefect_jobs SET workspace = ?", [cargo.workspace_uuid])
+    cargo.add_agent("Fixture", systemPrompt="Score it.", temperature=0, maxSteps=3, withReasoning=False)
+    with contextlib.closing(Database(journal)) as database:
+        [job] = list_jobs(database)
+    assert (job.records, job.in_flight, job.credits) == ({"answered": 3, "error": 1}, 1, 2)
+    with pytest.raises(BatchError) as caught:
+        await run(companies(5), agent="Fixture", output_schema=SCHEMA, journal=journal)
+
+    rows = list(caught.value.result.rows())
+    assert [row["cargo_status"] for row in rows] == ["success", "error", "invalid", "success", "unknown"]
+    assert rows[3]["cargo_answer"] == {"score": 3, "note": "é"}
+    assert billed(cargo) == Counter()
+
+
+async def test_a_newer_or_damaged_journal_is_refused_untouched(run, cargo, tmp_path):
+    Database(tmp_path / "newer.db").close()
+    with contextlib.closing(sqlite3.connect(tmp_path / "newer.db")) as connection, connection:
+        connection.execute("UPDATE cargo_prefect_format SET version = 99")
+    (tmp_path / "other.db").write_text("Company\n" * 100)
+
+    for name, cause in (("newer.db", "version 99"), ("other.db", "not a database")):
+        with pytest.raises(InputError, match=cause):
+            await run(companies(1), journal=tmp_path / name)
+    assert (cargo.writes(), (tmp_path / "other.db").read_text()) == ([], "Company\n" * 100)

@@ -1,0 +1,119 @@
+import asyncio
+
+import pytest
+
+from cargo_prefect.api.errors import BatchError
+from cargo_prefect.batch.request import BatchRequest, Hooks
+from cargo_prefect.batch.run import estimate_batch
+from cargo_prefect.emulator import Answer, Quirks
+from tests.support import billed, companies, once_each, prompts
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("cap", [0.004, 0.5, 3])
+async def test_a_cap_is_nearly_used_and_not_overshot(stopped, cargo, via, cap):
+    cargo.configure(credits_per_answer=0.01, latency=0.02)
+    price = 0.02 if via == "server" else 0.01
+    result = await stopped(companies(1000), "spending cap", via=via, max_credits=cap, concurrency=256)
+
+    assert cap - price - 1e-9 <= cargo.spent() <= max(cap, price) + 1e-9
+    assert result.credits == pytest.approx(cargo.spent())
+    assert (result.stopped, result.counts["not_sent"]) == ("cap", 1000 - len(cargo.ledger()))
+
+
+async def test_a_cap_of_zero_sends_nothing(stopped, cargo):
+    await stopped(companies(5), "spending cap", max_credits=0)
+
+    assert cargo.ledger() == []
+
+
+async def test_a_cap_that_just_covers_the_work_does_not_stop_it(run, cargo):
+    cargo.configure(credits_per_answer=0.1)
+
+    assert (await run(companies(30), max_credits=3)).stopped is None
+
+
+async def test_a_run_cap_covers_its_retries_and_a_job_cap_every_run(stopped, cargo):
+    cargo.configure(credits_per_answer=1)
+    caps = {"max_credits": 10, "max_job_credits": 25}
+    spent = []
+    for scope in ("monday", "monday", "tuesday", "wednesday", "thursday"):
+        await stopped(companies(100), hooks=Hooks(scope), **caps)
+        spent.append(cargo.spent())
+
+    assert spent == [10, 10, 20, 25, 25]
+
+
+async def test_workers_share_the_job_cap(run, cargo, via, journal):
+    cargo.configure(credits_per_answer=0.99 if via == "server" else 1, latency=0.05)
+    runs = [run(companies(300), via=via, max_job_credits=100, journal=journal) for _ in range(3)]
+    errors = await asyncio.gather(*runs, return_exceptions=True)
+
+    assert [type(error) for error in errors] == [BatchError] * 3
+    assert 90 <= cargo.spent() <= 100 + 1e-6
+    assert set(billed(cargo).values()) == {1}
+
+
+@pytest.mark.parametrize(
+    "quirk", [{"null_usage": True}, {"usage_includes_tools": False, "null_usage": False}]
+)
+async def test_cost_that_only_the_chat_shows_is_counted(stopped, cargo, quirk):
+    action = {"kind": "tool", "slug": "crm", "name": None, "description": None, "isBulkAllowed": False}
+    ids = {"config": {}, "toolUuid": None, "templateSlug": None, "waitUntilFinished": True}
+    cargo.add_agent("Tooled", actions=[action | ids])
+    cargo.configure(credits_per_answer=0.4, quirks=Quirks.from_env(**quirk))
+    result = await stopped(companies(50), agent="Tooled", max_credits=5)
+
+    assert result.credits == pytest.approx(cargo.spent())
+    assert 4 < cargo.spent() <= 5
+
+
+async def test_a_cost_that_nothing_shows_is_not_counted_as_zero(run, stopped, cargo):
+    cargo.configure(credits_per_answer=0, quirks=Quirks.from_env(null_usage=True))
+    await stopped(companies(50), "cap cannot be kept", max_credits=5)
+    assert len(cargo.ledger()) == 3
+    result = await run(companies(50))
+
+    assert (result.unpriced, {row["cargo_credits"] for row in result.rows()}) == (47, {None})
+
+
+async def test_free_failures_do_not_make_the_rest_look_cheap(stopped, cargo):
+    def answer(question):
+        return Answer(error="Bad", credits=0) if int(question.prompt.split()[-1]) < 15 else Answer(credits=1)
+
+    cargo.configure(responder=answer, latency=0.02)
+    await stopped(companies(200), "spending cap", max_credits=10, max_failure_rate=1)
+
+    assert cargo.spent() == 10
+
+
+async def test_a_run_in_which_nearly_everything_fails_stops_early(stopped, cargo, via):
+    cargo.configure(responder=lambda question: Answer(error="The connector is broken"))
+    result = await stopped(companies(2000), "no more were sent", via=via)
+
+    assert result.stopped == "failures"
+    assert len(cargo.ledger()) <= 100
+
+
+async def test_failures_that_merely_come_back_first_do_not_stop_it(run, cargo):
+    def answer(question):
+        return Answer(error="Bad", latency=0) if question.prompt.endswith("0") else Answer(latency=1)
+
+    cargo.configure(responder=answer)
+    result = await run(companies(500), concurrency=300, max_failure_rate=0.2)
+
+    assert (result.counts["success"], result.counts["error"]) == (450, 50)
+
+
+async def test_an_estimate_projects_the_rest_and_its_answers_are_kept(run, client, cargo, via):
+    cargo.configure(credits_per_answer=0.5, latency=0.2)
+    request = BatchRequest("Scorer", companies(100), prompt="Score {Company}", job="scores", via=via)
+    estimate = await estimate_batch(client, request, 10)
+    assert (estimate.sampled, estimate.new, len(cargo.ledger())) == (10, 90, 10)
+    assert set(billed(cargo)) != set(prompts(10))
+    result = await run(companies(100), via=via)
+
+    assert billed(cargo) == once_each(prompts(100))
+    assert estimate.credits == pytest.approx(result.credits)
+    assert estimate.seconds >= 0.2

@@ -1,0 +1,65 @@
+import asyncio
+import csv
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+
+COMMAND = [sys.executable, "-m", "cargo_prefect"]
+SEND = "POST ai/messages"
+SUBMIT = "POST orchestration/actions/execute-batch"
+SPEND = {"chat": SEND, "server": SUBMIT}
+SCHEMA = {
+    "type": "object",
+    "properties": {"score": {"type": "integer", "minimum": 0, "maximum": 10**9}, "note": {"type": "string"}},
+    "required": ["score", "note"],
+}
+
+
+def companies(count, start=0):
+    return [{"Company": f"Company {number}"} for number in range(start, start + count)]
+
+
+def prompts(count, start=0):
+    return [f"Score {row['Company']}" for row in companies(count, start)]
+
+
+def write_csv(path, rows):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def billed(emulator):
+    return Counter(charge.prompt for charge in emulator.ledger())
+
+
+def once_each(texts):
+    return Counter(set(texts))
+
+
+def start(*arguments, env=None, **options):
+    """The command line, as a process that the test may kill."""
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], env=os.environ | (env or {}), **streams | options
+    )
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out waiting"
+        time.sleep(0.02)
+
+
+async def until(condition, seconds=60):
+    await asyncio.to_thread(wait_until, condition, seconds)

@@ -1,0 +1,304 @@
+"""The tasks inside real Prefect flows."""
+
+import asyncio
+import inspect
+import pickle
+import threading
+import time
+
+import pytest
+from prefect import Task, flow, get_client, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
+from prefect.exceptions import CancelledRun
+from prefect.runtime import flow_run
+from prefect.states import Cancelling
+from pydantic import BaseModel
+
+import cargo_prefect
+from cargo_prefect import AgentSpec, BatchError, CargoAgent, CargoCredentials, InputError, tasks
+from cargo_prefect.emulator import Fault, default_answer
+from cargo_prefect.tasks import aio, apply_agent, ask, run_batch, send_message, wait_for_reply
+from tests.support import billed, companies, once_each, prompts, read_csv, wait_until, write_csv
+
+pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
+
+BATCH = {"prompt": "Score {Company}", "job": "scores"}
+
+
+@pytest.fixture
+def cargo(cargo_emulator, cargo_credentials):
+    cargo_emulator.add_agent("Scorer")
+    return cargo_credentials
+
+
+class Fit(BaseModel):
+    segment: str
+    score: int
+
+
+def test_the_main_flow_run_twice_creates_deploys_and_bills_nothing(
+    cargo_emulator, cargo, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/profile.md").write_text("We sell to data teams.")
+    write_csv("accounts.csv", [row | {"Website": "example.com"} for row in companies(25)])
+    cargo.save("prod", overwrite=True)
+
+    @flow
+    def score_accounts(path: str) -> None:
+        cargo = CargoCredentials.load("prod")
+        spec = AgentSpec(
+            name="Account scorer",
+            model="gpt-6-luna",
+            system_prompt="Score each company against our customer profile.",
+            knowledge=["docs/profile.md"],
+        )
+        agent = apply_agent(cargo, spec)
+        run_batch(
+            cargo, agent, path,
+            prompt="Score {Company} ({Website})",
+            output_schema=Fit, job="account-scores", to="scored.csv", max_credits=50,
+        )  # fmt: skip
+
+    score_accounts("accounts.csv")
+    first = read_csv("scored.csv")
+    cargo_emulator.clear_requests()
+    score_accounts("accounts.csv")
+
+    assert (cargo_emulator.writes(), len(cargo_emulator.ledger())) == ([], 25)
+    assert read_csv("scored.csv") == first
+    assert {row["cargo_status"] for row in first} == {"success"}
+
+
+def fails_once():
+    attempts = []
+
+    def fail():
+        attempts.append(1)
+        if len(attempts) == 1:
+            raise RuntimeError("After the answer was paid for")
+
+    return fail
+
+
+def test_a_retried_flow_gets_its_first_answers_and_equal_asks_stay_two(cargo_emulator, cargo):
+    fail, seen = fails_once(), []
+
+    @flow(retries=1)
+    def pipeline():
+        seen.append([ask(cargo, "Scorer", "Hello").message_uuid for _ in range(2)])
+        fail()
+
+    pipeline()
+    assert (seen[0], len(set(seen[0])), len(cargo_emulator.ledger())) == (seen[1], 2, 2)
+    pipeline()
+    assert len(cargo_emulator.ledger()) == 4
+
+
+@pytest.mark.parametrize("retried", ["task around it", "subflow", "parent of the subflow"])
+def test_a_retry_at_any_level_bills_nothing_more(cargo_emulator, cargo, retried):
+    fail = fails_once()
+
+    def step():
+        reply = ask(cargo, "Scorer", "Hello")
+        if retried != "parent of the subflow":
+            fail()
+        return reply.message_uuid
+
+    inner = (
+        task(step, retries=1, cache_policy=NO_CACHE) if retried == "task around it" else flow(step, retries=1)
+    )
+
+    @flow(retries=1)
+    def pipeline():
+        messages = {ask(cargo, "Scorer", "Hello").message_uuid, inner(), inner()}
+        fail()
+        return messages
+
+    assert len(pipeline()) == len(cargo_emulator.ledger()) == 3
+
+
+def test_a_tasks_own_retry_is_the_same_call(cargo_emulator, cargo):
+    cargo_emulator.inject(Fault("status", "GET ai/messages/{uuid}", status=403))
+    patient = ask.with_options(retries=1)
+
+    assert flow(lambda: patient(cargo, "Scorer", "Hello"))().text == default_answer("Hello")
+    assert len(cargo_emulator.ledger()) == 1
+    assert patient.cache_policy is NO_CACHE
+
+
+def test_ask_maps_over_200_prompts(cargo_emulator, cargo):
+    @flow
+    def pipeline():
+        return ask.map(cargo, tasks.get_agent(cargo, "Scorer"), prompts(200)).result()
+
+    assert [reply.text for reply in pipeline()] == [default_answer(text) for text in prompts(200)]
+    assert billed(cargo_emulator) == once_each(prompts(200))
+
+
+def test_an_async_flow_has_the_same_tasks(cargo):
+    @flow
+    async def pipeline():
+        handle = await aio.send_message(cargo, "Scorer", "Hello")
+        return await asyncio.gather(
+            aio.wait_for_reply(cargo, handle), aio.run_batch(cargo, "Scorer", companies(3), **BATCH)
+        )
+
+    reply, result = asyncio.run(pipeline())
+    assert (reply.text, result.counts["success"]) == (default_answer("Hello"), 3)
+
+
+def test_records_can_come_from_another_task_a_mapped_one_or_a_generator(cargo):
+    make = task(companies)
+
+    @flow
+    def pipeline():
+        one = task(lambda number: {"Company": f"Company {number}"})
+        sources = (make.submit(3), one.map(range(3)), (row for row in companies(3)))
+        return [
+            list(run_batch.submit(cargo, "Scorer", source, **BATCH).result().rows()) for source in sources
+        ]
+
+    first, *others = pipeline()
+    assert (len(first), others) == (3, [first, first])
+
+
+def test_prefect_does_not_walk_the_records(cargo):
+    class Counted(dict):
+        walked = 0
+
+        def items(self):
+            Counted.walked += 1
+            return super().items()
+
+    records = [{"Company": "A"}, Counted(Company="B")]
+    for batch in (run_batch, run_batch.with_options(name="other")):
+        flow(lambda: batch(cargo, "Scorer", records, limit=1, **BATCH))()  # noqa: B023
+
+    assert Counted.walked == 0
+
+
+def test_a_flow_runs_retries_share_its_cap(cargo_emulator, cargo):
+    cargo_emulator.configure(credits_per_answer=1)
+
+    with pytest.raises(BatchError, match="spending cap"):
+        flow(lambda: run_batch(cargo, "Scorer", companies(50), max_credits=5, **BATCH), retries=2)()
+    assert cargo_emulator.spent() == 5
+
+
+WAYS = {
+    "ask": lambda cargo: ask(cargo, "Scorer", "Hello"),
+    "ask submitted": lambda cargo: ask.submit(cargo, "Scorer", "Hello").result(),
+    "ask in a subflow": lambda cargo: flow(lambda: ask(cargo, "Scorer", "Hello"))(),
+    "sends not yet waited for": lambda cargo: wait_for_reply(
+        cargo, send_message.map(cargo, "Scorer", prompts(3)).result()[0]
+    ),
+    "batch": lambda cargo: run_batch(cargo, "Scorer", companies(3), **BATCH),
+    "server batch submitted": lambda cargo: run_batch.submit(
+        cargo, "Scorer", companies(3), via="server", **BATCH
+    ).result(),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_cancelling_the_flow_run_cancels_its_work_on_cargo(cargo_emulator, cargo, way):
+    cargo_emulator.configure(latency=600)
+    expected = 1 if way.startswith("ask") else 3
+
+    def cancel(run_id):
+        wait_until(lambda: len(cargo_emulator.ledger()) == expected)
+        with get_client(sync_client=True) as prefect:
+            prefect.set_flow_run_state(run_id, Cancelling(), force=True)
+
+    @flow
+    def pipeline():
+        threading.Thread(target=cancel, args=(flow_run.id,)).start()
+        with pytest.raises(CancelledRun):
+            WAYS[way](cargo)
+        with pytest.raises(CancelledRun):
+            ask(cargo, "Scorer", "One more") if way != "ask in a subflow" else WAYS[way](cargo)
+        checked.append(way)
+
+    checked = []
+    pipeline(return_state=True)
+    assert checked == [way]
+    assert [charge.status for charge in cargo_emulator.ledger()] == ["cancelled"] * expected
+
+
+def test_a_task_timeout_leaves_the_work_to_be_picked_up(cargo_emulator, cargo):
+    cargo_emulator.configure(latency=600)
+
+    @flow
+    def pipeline():
+        with pytest.raises(TimeoutError):
+            run_batch.with_options(timeout_seconds=3)(cargo, "Scorer", companies(3), **BATCH)
+        cargo_emulator.advance(601)
+        return run_batch(cargo, "Scorer", companies(3), **BATCH)
+
+    assert (pipeline().counts["success"], len(cargo_emulator.ledger())) == (3, 3)
+
+
+def test_a_global_concurrency_limit_bounds_the_records_in_flight_across_runs(cargo_emulator, cargo):
+    with get_client(sync_client=True) as prefect:
+        prefect.create_global_concurrency_limit(GlobalConcurrencyLimitCreate(name="cargo", limit=3))
+    times = []
+    cargo_emulator.configure(responder=lambda question: times.append(time.monotonic()), latency=0.5)
+
+    @flow
+    def pipeline():
+        with pytest.raises(InputError, match="no global concurrency limit 'crago'"):
+            run_batch(cargo, "Scorer", companies(1), concurrency_limit="crago", **BATCH)
+        run_batch.map(
+            cargo,
+            "Scorer",
+            [companies(4), companies(4, 4)],
+            concurrency_limit="cargo",
+            prompt="Score {Company}",
+            job=["a", "b"],
+        ).result()
+
+    pipeline()
+    assert len(times) == 8
+    assert min(later - earlier for earlier, later in zip(times, times[3:], strict=False)) > 0.45
+
+
+def test_a_saved_agent_block_asks_and_runs_batches(cargo):
+    CargoAgent(credentials=cargo, agent="Scorer").save("scorer", overwrite=True)
+
+    @flow
+    def pipeline():
+        scorer = CargoAgent.load("scorer")
+        return scorer.ask("Hello").text, scorer.run_batch(companies(2), **BATCH).sent
+
+    assert pipeline() == (default_answer("Hello"), 2)
+
+
+def test_blocks_hide_the_token_and_refuse_a_misspelt_field(cargo_emulator, cargo, monkeypatch):
+    agent = CargoAgent(credentials=cargo, agent="Scorer")
+    assert cargo_emulator.token not in f"{agent!r} {agent} {agent.model_dump_json()}"
+    assert pickle.loads(pickle.dumps(agent)) == agent
+    with pytest.raises(InputError, match=r"^(?!.*hunter2).*Did you mean 'api_token'"):
+        CargoCredentials(api_token="x", api_tokn="hunter2")
+    monkeypatch.delenv("CARGO_API_TOKEN")
+    with pytest.raises(InputError, match="CARGO_API_TOKEN is not set"):
+        CargoCredentials.from_env()
+
+
+def test_every_task_is_a_real_uncached_task_with_an_async_twin():
+    def listed(module):
+        return {name: value for name, value in vars(module).items() if isinstance(value, Task)}
+
+    assert listed(tasks).keys() == listed(aio).keys() > {"ask", "run_batch", "apply_agent"}
+    for name, sync in listed(tasks).items():
+        twin = getattr(aio, name)
+        assert (sync.isasync, twin.isasync, sync.cache_policy, twin.cache_policy) == (
+            False,
+            True,
+            NO_CACHE,
+            NO_CACHE,
+        )
+        assert inspect.signature(sync.fn) == inspect.signature(twin.fn)
+        assert next(iter(inspect.signature(sync.fn).parameters)) == "cargo"
+    assert [getattr(cargo_prefect, name).__name__ for name in cargo_prefect.__all__] == cargo_prefect.__all__
