@@ -99,6 +99,8 @@ class Exchange:
             result = self._fetch() if self.download else self._dispatch()
         except Refusal as refusal:
             self.record()
+            if refusal.status == 404 and world.quirks.missing_is_bare_400:
+                return self.error(400)
             flattened = world.quirks.refusals_are_400 and refusal.reason not in (None, *_DOCUMENTED_STATUSES)
             return self.error(400 if flattened else refusal.status, refusal.reason, refusal.message)
         if result is None or isinstance(result, Response):
@@ -188,7 +190,10 @@ class App:
             self._hang_up(scope)
             await receive()
             return
-        response.raw_headers.append((b"date", _http_date(int(world.clock()))))
+        # Time that was skipped has passed for the client too, and only this header can tell it so.
+        if world.quirks.date_header or world.was_advanced:
+            date = _http_date(int(world.clock() + world.quirks.date_header_skew))
+            response.raw_headers.append((b"date", date))
         await response(scope, receive, send)
 
     def _serve(self, exchange: Exchange) -> Response:

@@ -74,6 +74,7 @@ class Batch:
         self._packed = zlib.compress(to_json(rows), 1)
         self._last_finish = max(self._finishes)
         self._total_credits = sum(self._credits)
+        self._billed_count = self.size - self._credits.count(0)
 
     def _accept(self, index: int, record: Json) -> tuple[Json, str, Any]:
         """Runs and bills one record; returns it with the prompt that the model saw, and the answer."""
@@ -90,7 +91,7 @@ class Batch:
         if not world.has_credits:
             outcome = NO_CREDITS
         elif self._mind:
-            outcome = self._mind.think(prompt, schema)
+            outcome = self._mind.think("" if quirks.record_prompt_only_echoed else prompt, schema)
         else:
             latency = answer_latency(prompt, settings.latency, settings.latency_sigma, settings.seed)
             outcome = Outcome("success", data={"emulated": True, "input": record}, latency=latency)
@@ -164,6 +165,9 @@ class Batch:
         )
         failed = sum(self.run_status(index, now) == "error" for index in self._failures)
         credits = self._total_credits if finished else sum(self._credits[index] for index in done)
+        if not self.world.quirks.batch_total_includes_fee:
+            billed = self._billed_count if finished else sum(self._credits[index] > 0 for index in done)
+            credits = max(0, credits - RECORD_CREDITS * billed)
         return self._common() | {
             "uuid": self.uuid,
             "traceUuid": None,
@@ -276,6 +280,8 @@ class Batch:
         table = []
         for index in self.exported():
             record, _, answer = rows[index]
+            if self.release and self.world.quirks.csv_drops_extra_columns:
+                record = {key: record[key] for key in ("prompt", "output") if key in record}
             if self.csv_node != "action" or self.run_status(index, self.finishes) != "success":
                 table.append(record)
             elif isinstance(answer, dict):

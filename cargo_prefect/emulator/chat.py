@@ -80,7 +80,8 @@ class Message:
         )
 
     def summary(self, status: str) -> Json:
-        world, created = self.chat.world, iso(self.created)
+        world = self.chat.world
+        created = iso(self.created - (1 if self.outcome and world.quirks.replies_predate_questions else 0))
         finished = iso(max(self.finishes, self.created)) if status in FINAL else None
         return {
             "uuid": self.uuid,
@@ -151,7 +152,7 @@ class Message:
 
     def _usage(self, outcome: Outcome) -> Json | None:
         quirks = self.chat.world.quirks
-        if quirks.null_usage or outcome is NO_CREDITS:
+        if quirks.null_usage or quirks.costs_hidden or outcome is NO_CREDITS:
             return None
         return {
             "tokensUsedCount": outcome.input_tokens + outcome.output_tokens,
@@ -180,7 +181,7 @@ class Chat:
     def __init__(self, world: World, fields: Json, release: Json | None) -> None:
         self.world = world
         self.uuid = new_uuid()
-        self.name: str | None = fields.get("name")
+        self.name: str | None = fields.get("name") and fields["name"][: world.quirks.chat_name_limit]
         self.trigger: Json = fields.get("trigger", {"type": "draft"})
         self.harness: str | None = fields.get("harnessSlug")
         self.agent_uuid: str | None = release["agentUuid"] if release else fields.get("agentUuid")
@@ -191,6 +192,7 @@ class Chat:
         self.created_ms = milliseconds(world.now)
         self.position = 0
         self.deleted = False
+        self._deleted_at: str | None = None
         self.messages: list[Message] = []
         self._release = release
         self._created = iso(world.now)
@@ -212,6 +214,10 @@ class Chat:
 
     def status(self, now: float) -> str | None:
         return self.messages[-1].status(now) if self.messages else None
+
+    def has_status(self, statuses: list[str], now: float) -> bool:
+        judged = self.messages if self.world.quirks.statuses_match_any_message else self.messages[-1:]
+        return any(message.status(now) in statuses for message in judged)
 
     def send(self, release: Json, parts: list[Json], kind: str = "message") -> tuple[Message, Message | None]:
         """Bills a question at once. Its reply is None while it waits for an earlier one."""
@@ -253,8 +259,8 @@ class Chat:
         self._changed()
 
     def delete(self) -> None:
-        self.deleted = True
-        del self.world.chats.by_uuid[self.uuid]
+        self.deleted, self._deleted_at, self._settled_view = True, iso(self.world.now), None
+        self.world.chats.deleted[self.uuid] = self.world.chats.by_uuid.pop(self.uuid)
 
     def view(self) -> Json:
         if self._settled_view is not None:
@@ -275,10 +281,10 @@ class Chat:
             "heartbeat": self.heartbeat,
             "evaluator": self.evaluator,
             "activeStreamUuid": self._replies[-1].uuid if self.busy else None,
-            "creditsUsedCount": paid + self._opening_credits,
+            "creditsUsedCount": 0 if world.quirks.costs_hidden else paid + self._opening_credits,
             "createdAt": self._created,
             "updatedAt": last["updatedAt"] if last else self._created,
-            "deletedAt": None,
+            "deletedAt": self._deleted_at,
             "lastMessage": last,
         }
         if self.harness:

@@ -17,6 +17,7 @@ _POSITION = attrgetter("position")
 class ChatIndex:
     def __init__(self) -> None:
         self.by_uuid: dict[str, Chat] = {}
+        self.deleted: dict[str, Chat] = {}
         self._all: list[Chat] = []
         self._folded_names: list[str] = []
         self._by_name: dict[str | None, list[Chat]] = {}
@@ -70,7 +71,7 @@ class ChatIndex:
     def _unsuccessful(self, now: float, *, with_failed: bool) -> set[Chat]:
         for chat in list(self._open):
             status = chat.status(now)
-            if status in FINAL:
+            if status in FINAL and not chat.busy:
                 self._open.remove(chat)
                 if status != "success":
                     self._failed.add(chat)

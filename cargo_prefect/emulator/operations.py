@@ -105,4 +105,5 @@ def advance(world: World, seconds: float) -> None:
     if seconds < 0:
         raise ValueError("The emulator's clock only moves forward.")
     world.epoch += seconds
+    world.was_advanced = True
     world.tick()

@@ -43,6 +43,11 @@ class Quirks:
     heartbeat_counts: Literal["all", "assistant"] = "all"
     heartbeat_prompt_is_listed: bool = True
     heartbeat_survives_redeploy: bool = True
+    batch_total_includes_fee: bool = True
+    created_after_inclusive: bool = False
+    statuses_match_any_message: bool = False
+    lists_deleted_chats: bool = False
+    date_header: bool = True
 
     chat_creation_credits: float = 0.0
     structured_output_not_in_text: bool = False
@@ -59,6 +64,23 @@ class Quirks:
     ignores_workspace_header: bool = False
     token_not_admin: bool = False
     token_read_only: bool = False
+    chats_need_an_agent: bool = False
+    chat_name_limit: int | None = None
+    chat_listing_lag: float = 0.0
+    message_listing_lag: float = 0.0
+    batch_listing_lag: float = 0.0
+    created_after_rounds_up: bool = False
+    list_omits_last_message: bool = False
+    deleted_chats_take_messages: bool = False
+    replies_predate_questions: bool = False
+    costs_hidden: bool = False
+    record_prompt_only_echoed: bool = False
+    csv_drops_extra_columns: bool = False
+    file_id_only_once_indexed: bool = False
+    date_header_skew: float = 0.0
+    ignores_offset: bool = False
+    missing_is_bare_400: bool = False
+    refuses_harness_keys: bool = False
 
     @classmethod
     def opposite(cls, **changes: Any) -> Quirks:
@@ -92,6 +114,11 @@ class Quirks:
             heartbeat_counts="assistant",
             heartbeat_prompt_is_listed=False,
             heartbeat_survives_redeploy=False,
+            batch_total_includes_fee=False,
+            created_after_inclusive=True,
+            statuses_match_any_message=True,
+            lists_deleted_chats=True,
+            date_header=False,
         )
         return replace(opposite, **changes)
 

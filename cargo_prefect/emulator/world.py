@@ -126,6 +126,7 @@ class World:
 
         self.epoch = time.time() - time.monotonic()
         self.now = self.born = self.clock()
+        self.was_advanced = False
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._event_order = count()
 
@@ -201,7 +202,7 @@ class World:
         return reversed(oldest_first) if self.quirks.newest_first else iter(oldest_first)
 
     def page(self, items: Iterable[T], query: Json) -> list[T]:
-        cap, offset = self.quirks.page_cap, query.get("offset", 0)
+        cap, offset = self.quirks.page_cap, 0 if self.quirks.ignores_offset else query.get("offset", 0)
         return list(islice(items, offset, offset + min(query.get("limit", cap), cap)))
 
 

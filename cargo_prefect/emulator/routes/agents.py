@@ -188,7 +188,8 @@ def delete_agent(world: World, call: Call) -> None:
 
 
 def check_harness(world: World, body: Json) -> None:
-    for key in _OTHER_GENERATION[world.quirks.harness_generation]:
+    refused = _OTHER_GENERATION[world.quirks.harness_generation]
+    for key in Harness.__annotations__ if world.quirks.refuses_harness_keys else refused:
         if key in body:
             raise InvalidPayload(f"{key}: Extra inputs are not permitted")
     if (body.get("repository") or body).get("runAsUserUuid") not in (None, world.user_uuid):

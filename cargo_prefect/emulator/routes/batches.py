@@ -174,7 +174,8 @@ def list_batches(world: World, call: Call) -> Json:
         or not query.get("hasRuns", True)
     ):
         return {"batches": []}
-    batches = [batch for batch in world.batches.values() if _passes(batch.status(world.now), query)]
+    listed = (b for b in world.batches.values() if b.created <= world.now - world.quirks.batch_listing_lag)
+    batches = [batch for batch in listed if _passes(batch.status(world.now), query)]
     return {"batches": [batch.view(world.now) for batch in world.page(world.ordered(batches), query)]}
 
 

@@ -6,6 +6,7 @@ from pydantic import AwareDatetime, Field
 
 from ..catalog import blank_release, check_model
 from ..chat import Chat, Message
+from ..chat_index import FINAL
 from ..payloads import AgentSettings, Empty, Harness, Object, OfChat, Output, Paged
 from ..routing import Call, InvalidPayload, Result, route
 from ..thinking import answering_release, check_output, served_by
@@ -105,12 +106,14 @@ def _open_chat(world: World, fields: Json) -> Chat:
 @route("POST ai/chats", body=CreateChat)
 def create_chat(world: World, call: Call) -> Json:
     check_harness(world, call.body)
+    if world.quirks.chats_need_an_agent and "agentUuid" not in call.body:
+        raise InvalidPayload("agentUuid: Field required")
     return {"chat": _open_chat(world, call.body).view()}
 
 
 @route("GET ai/chats/list", query=ListChats)
 def list_chats(world: World, call: Call) -> Json:
-    query, now = call.query, world.now
+    query, now, quirks = call.query, world.now, world.quirks
     agent, release, trigger = query.get("agentUuid"), query.get("releaseUuid"), query.get("triggerType")
     statuses = query.get("messageStatuses")
     after, before = (
@@ -119,19 +122,28 @@ def list_chats(world: World, call: Call) -> Json:
     )
     if query.get("userUuid", world.user_uuid) != world.user_uuid:
         return {"chats": []}
+    if after is not None:
+        after += -after % 60_000 if quirks.created_after_rounds_up else -quirks.created_after_inclusive
+    # The index knows only how each chat's last message ended.
+    indexed = None if quirks.statuses_match_any_message and FINAL.intersection(statuses or ()) else statuses
     candidates = world.chats.candidates(
-        now, query.get("name"), world.quirks.name_matches_substring, statuses, after, before
+        now, query.get("name"), quirks.name_matches_substring, indexed, after, before
     )
+    listed_up_to = milliseconds(now - quirks.chat_listing_lag)
     chats = (
         chat
         for chat in world.ordered(candidates)
-        if not chat.deleted
+        if (quirks.lists_deleted_chats or not chat.deleted)
+        and chat.created_ms <= listed_up_to
         and (agent is None or chat.agent_uuid == agent)
         and (release is None or chat.release_uuid == release)
         and (trigger is None or chat.trigger["type"] == trigger)
-        and (not statuses or chat.status(now) in statuses)
+        and (not statuses or chat.has_status(statuses, now))
     )
-    return {"chats": [chat.view() for chat in world.page(chats, query)]}
+    views = [chat.view() for chat in world.page(chats, query)]
+    return {
+        "chats": [view | {"lastMessage": None} for view in views] if quirks.list_omits_last_message else views
+    }
 
 
 @route("GET ai/chats/{uuid}")
@@ -174,7 +186,13 @@ def create_message(world: World, call: Call) -> Result:
     check_harness(world, body)
     if "chatUuid" in body and "harnessSlug" in body:
         raise InvalidPayload("harnessSlug: not allowed beside chatUuid")
-    chat = find(world.chats.by_uuid, body["chatUuid"], "chat") if "chatUuid" in body else None
+    chat = (
+        world.chats.deleted.get(body.get("chatUuid", ""))
+        if world.quirks.deleted_chats_take_messages
+        else None
+    )
+    if chat is None and "chatUuid" in body:
+        chat = find(world.chats.by_uuid, body["chatUuid"], "chat")
     release = _release_for(world, chat, body)
     if chat and chat.busy and not world.quirks.queues_messages:
         raise Refusal(409, "lastMessageNotFinished")
@@ -196,7 +214,8 @@ def find_message(world: World, uuid: str) -> Message:
 @route("GET ai/messages/list", query=ListMessages)
 def list_messages(world: World, call: Call) -> Json:
     chat = find(world.chats.by_uuid, call.query["chatUuid"], "chat")
-    return {"messages": [message.view() for message in world.page(world.ordered(chat.messages), call.query)]}
+    listed = [m for m in chat.messages if m.started <= world.now - world.quirks.message_listing_lag]
+    return {"messages": [message.view() for message in world.page(world.ordered(listed), call.query)]}
 
 
 @route("GET ai/messages/{uuid}")

@@ -95,7 +95,9 @@ class File:
         return "/".join([*reversed(folders), self.fields["name"]])
 
     def view(self, world: World) -> Json:
-        return self.fields | {"isIndexedInOpenAiVectorStore": world.now >= self.indexed_at}
+        indexed = world.now >= self.indexed_at
+        withheld = {"openAiFileId": None} if world.quirks.file_id_only_once_indexed and not indexed else {}
+        return self.fields | withheld | {"isIndexedInOpenAiVectorStore": indexed}
 
 
 def _reindex_paths(world: World) -> None:
