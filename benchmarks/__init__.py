@@ -1,0 +1,1 @@
+"""Benchmarks against the emulator, on loopback. Run them with `make bench`."""

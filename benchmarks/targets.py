@@ -1,0 +1,143 @@
+"""The speed targets, each with its baselines on the same emulator. A case yields the lines of a report."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks import baselines, ours
+from benchmarks.data import floor, write_input
+from benchmarks.harness import AGENT, Bench, Contender, Measure, bench
+
+SLOTS = 256
+
+
+def _run(on: Bench, count: int, contender: Contender, *arguments: Any, **options: Any) -> Measure:
+    measure = on.measure(contender, *arguments, **options)
+    if measure.value != count:
+        raise RuntimeError(f"{contender.__name__} answered {measure.value} of {count} records.")
+    return measure
+
+
+def _line(name: str, count: int, measure: Measure) -> str:
+    return (
+        f"{name:<22}{measure.seconds:8.1f} s{count / measure.seconds:8,.0f} records/s"
+        f"{1000 * measure.cpu / count:8.3f} ms CPU{measure.requests / count:6.2f} requests a record"
+        f"{measure.peak_mb:6.0f} MB, emulator {measure.emulator_busy:.0%} busy"
+    )
+
+
+def _verdict(what: str, value: float, limit: float, *, at_least: bool = False) -> str:
+    met = value >= limit if at_least else value <= limit
+    return (
+        f"{'met   ' if met else 'MISSED'} {what}: {value:.4g} (target {'≥' if at_least else '≤'} {limit:g})"
+    )
+
+
+def _three_ways(on: Bench, count: int) -> tuple[list[Measure], list[str]]:
+    write_input(on.folder / "in.csv", count)
+    measures = [
+        _run(on, count, ours.sync_task, "run_batch", AGENT, "in.csv", concurrency=SLOTS, **ours.BATCH),
+        _run(on, count, baselines.script, SLOTS),
+        _run(on, count, baselines.mapped, SLOTS),
+    ]
+    return measures, [
+        _line(n, count, m) for n, m in zip(("chat route", "script", "map"), measures, strict=True)
+    ]
+
+
+def cpu() -> Iterator[str]:
+    """2,000 records, instant answers, inside a flow"""
+    with bench(prefect=True) as on:
+        (us, _, mapped), lines = _three_ways(on, 2000)
+    yield from lines
+    yield _verdict("share of map's CPU", us.cpu / mapped.cpu, 0.1)
+
+
+def latency() -> Iterator[str]:
+    """2,000 records, median 3 s, 256 at once"""
+    with bench(prefect=True, latency=3) as on:
+        (us, _, _), lines = _three_ways(on, 2000)
+    yield from lines
+    yield _verdict(
+        f"times the floor of {floor(2000, 3, SLOTS):.1f} s", us.seconds / floor(2000, 3, SLOTS), 1.12
+    )
+    yield _verdict("requests a record", us.requests / 2000, 3.5)
+
+
+def slow() -> Iterator[str]:
+    """1,000 records, median 15 s, 256 at once"""
+    with bench(prefect=True, latency=15) as on:
+        (us, *others), lines = _three_ways(on, 1000)
+    yield from lines
+    yield _verdict(
+        "share of the better baseline's requests", us.requests / min(m.requests for m in others), 0.5
+    )
+    yield _verdict("share of the better baseline's time", us.seconds / min(m.seconds for m in others), 1)
+
+
+def limited() -> Iterator[str]:
+    """3,000 records, median 3 s, 50 requests/s allowed and not announced"""
+    with bench(latency=3, rate_limit=50) as on:
+        write_input(on.folder / "in.csv", 3000)
+        us = _run(on, 3000, ours.batch, concurrency=SLOTS)
+        yield f"{_line('chat route', 3000, us)}, {us.refused / us.requests:.1%} refused"
+        yield _verdict("times the three-request floor of 180 s", us.seconds / 180, 1.2)
+        yield _verdict("share of requests refused", us.refused / us.requests, 0.02)
+        script = _run(on, 3000, baselines.script, SLOTS)
+        yield f"{_line('script', 3000, script)}, {script.refused / script.requests:.1%} refused"
+
+
+def server() -> Iterator[str]:
+    """100,000 and 1,000,000 records from a file, instant answers, and a rerun"""
+    with bench() as on:
+        write_input(on.folder / "in.csv", 100_000)
+        us = _run(on, 100_000, ours.batch, via="server")
+        yield _line("server route", 100_000, us)
+        rerun = _run(on, 100_000, ours.batch, via="server")
+        yield _line("rerun", 100_000, rerun)
+        yield _line("server batch script", 100_000, _run(on, 100_000, baselines.server_script))
+        script = _run(on, 100_000, baselines.script, SLOTS)
+        yield _line("script", 100_000, script)
+    with bench() as on:
+        write_input(on.folder / "in.csv", 1_000_000)
+        million = _run(on, 1_000_000, ours.batch, via="server")
+        yield _line("server route, 1M", 1_000_000, million)
+    yield _verdict("times the script's records a second", script.seconds / us.seconds, 5, at_least=True)
+    yield _verdict("ms of CPU a record", us.cpu / 100, 0.3)
+    yield _verdict("requests", us.requests, 199)
+    yield _verdict("rerun's seconds", rerun.seconds, 5)
+    yield _verdict("rerun's requests", rerun.requests, 9)
+    yield _verdict("peak MB for 1,000,000", million.peak_mb, 300)
+    yield _verdict("time for 1,000,000 over time for 100,000", million.seconds / us.seconds, 12)
+
+
+def ask() -> Iterator[str]:
+    """One ask; the worst of several latencies within 10% of each figure"""
+    chance = random.Random(0)
+    with bench(prefect=True) as on:
+        for median, tries in ((0.3, 5), (3, 5), (30, 3)):
+            worst = (0.0, 0.0, 0.0)
+            for _ in range(tries):
+                seconds = median * chance.uniform(0.9, 1.1)
+                on.cargo.configure(latency=seconds, latency_sigma=0)
+                lag, allowed = on.measure(ours.one_ask, "Hello", seconds).value, max(0.25, 0.15 * seconds)
+                worst = max(worst, (lag / allowed, lag, allowed))
+            yield _verdict(f"seconds late at {median:g} s", worst[1], round(worst[2], 2))
+
+
+def write_spec(on: Bench, name: str, files: int) -> str:
+    (on.folder / name).mkdir()
+    for number in range(files):
+        (on.folder / name / f"{number}.md").write_text(f"Fact {number}. " * 500)
+    (on.folder / f"{name}.yaml").write_text(f"name: {name}\nmodel: gpt-6-luna\nknowledge: [{name}]\n")
+    return f"{name}.yaml"
+
+
+def apply() -> Iterator[str]:
+    """An unchanged spec with 200 knowledge files"""
+    with bench() as on:
+        spec = write_spec(on, "large", 200)
+        on.measure(ours.command, "apply", spec)
+        again = on.measure(ours.command, "apply", spec)
+    yield _verdict("writes", again.writes, 0)
+    yield _verdict("requests", again.requests, 9)
