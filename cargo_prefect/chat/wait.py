@@ -65,8 +65,10 @@ async def credits_of(client: CargoClient, message: Message, *, only_reply: bool)
     if only_reply:
         with contextlib.suppress(NotFoundError):
             chat = await client.get_chat(message.chat_uuid)
-            if chat.credits_used_count and (not chat.last_message or chat.last_message.uuid == message.uuid):
-                return max(chat.credits_used_count, model or 0)
+            # Beside a success, a chat's total of 0 only means that the cost is not shown.
+            stated = chat.credits_used_count or (chat.credits_used_count == 0 and message.status == "error")
+            if stated and (not chat.last_message or chat.last_message.uuid == message.uuid):
+                return max(chat.credits_used_count or 0, model or 0)
     return None if model is None else model + tools if tools > model else model
 
 

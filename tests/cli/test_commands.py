@@ -158,7 +158,8 @@ def test_a_terminal_gets_a_progress_bar(cargo):
 
 
 def test_run_does_not_import_prefect():
-    script = f"import sys; from cargo_prefect.cli import main; main({RUN}, standalone_mode=False); sys.exit('prefect' in sys.modules)"
+    script = f"from cargo_prefect.cli import main; main({RUN}, standalone_mode=False)"
+    script += "; import sys; sys.exit('prefect' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
     assert len(read_csv("out.csv")) == 6
