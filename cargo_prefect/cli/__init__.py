@@ -12,6 +12,7 @@ from cargo_prefect.cli.common import printable
 _MODULES = {
     "demo": "demo",
     "emulator": "emulator",
+    "doctor": "doctor",
     "plan": "agents",
     "apply": "agents",
     "ask": "ask",

@@ -231,6 +231,8 @@ class Chat:
             world.billed.append(reply)
         else:
             reply.outcome = NO_CREDITS
+        if world.quirks.renames_answered_chats:
+            self.rename("An emulated title")
         if self.heartbeat and not self._replies:
             self._schedule_beat(self.heartbeat)
         if kind == "message" or world.quirks.heartbeat_prompt_is_listed:

@@ -66,6 +66,7 @@ class Quirks:
     token_read_only: bool = False
     chats_need_an_agent: bool = False
     chat_name_limit: int | None = None
+    renames_answered_chats: bool = False
     chat_listing_lag: float = 0.0
     message_listing_lag: float = 0.0
     batch_listing_lag: float = 0.0

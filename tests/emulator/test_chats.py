@@ -167,3 +167,21 @@ def test_deleting_a_chat_stops_its_heartbeat(cargo, http, survives, charges):
     http.ok(f"DELETE ai/chats/{chat}")
     cargo.advance(86400)
     assert len(cargo.ledger()) == charges
+
+
+@pytest.mark.parametrize("any_message", [False, True])
+def test_the_status_filter_sees_a_reply_behind_a_queued_question_only_if_any_message_counts(
+    cargo, http, agent, any_message
+):
+    cargo.configure(latency=100, quirks=Quirks(statuses_match_any_message=any_message))
+    chat = http.chat(agent, name="Busy")
+    http.say(chat)
+    http.say(chat)
+    assert names(http, **{"messageStatuses[]": "pending"}) == ["Busy"] * any_message
+
+
+def test_an_absent_date_header_returns_once_the_clock_is_moved(cargo, http):
+    cargo.configure(quirks=Quirks(date_header=False))
+    assert "date" not in http.get("ai/agents/list").headers
+    cargo.advance(60)
+    assert "date" in http.get("ai/agents/list").headers

@@ -1,0 +1,1 @@
+"""Trying a real workspace against everything that this package assumes of Cargo."""

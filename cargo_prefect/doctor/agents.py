@@ -1,0 +1,116 @@
+"""Drafts, deploys and knowledge."""
+
+from cargo_prefect.api.base import JSON
+from cargo_prefect.api.content import File
+from cargo_prefect.api.drafts import read_draft, write_draft
+from cargo_prefect.api.errors import APIError, NotFoundError
+from cargo_prefect.chat.wait import failure_of
+from cargo_prefect.doctor.checks import Broken, NotTried, check, explain
+from cargo_prefect.doctor.lab import Lab
+from cargo_prefect.doctor.samples import WORDS, echo
+
+_HARNESS_GENERATIONS = (("repository",), ("stateUuid", "envVars", "runAsUserUuid"))
+
+
+async def _update(lab: Lab, fields: JSON) -> None:
+    await lab.write("draft", write_draft(lab.client, lab.agent_uuid, fields))
+
+
+@check(
+    "unknown", "draft-after-deploy", "Whether a draft exists right after a deploy", needs="agent not-found"
+)
+async def draft_after_deploy(lab: Lab) -> str:
+    await lab.deploy()
+    try:
+        await _update(lab, {"maxSteps": 2})
+    except NotFoundError:
+        return "It must be fetched again."
+    return "It exists."
+
+
+@check("unknown", "omitted-fields", "What a deploy does with a field that it omits", needs="agent")
+async def omitted_fields(lab: Lab) -> str:
+    await read_draft(lab.client, lab.agent_uuid)
+    await _update(lab, {"maxSteps": 3})
+    kept = (await lab.deploy(omit="maxSteps")).max_steps == 3
+    return "It takes the draft's value." if kept else "The draft's value is lost."
+
+
+@check("unknown", "archived-release", "Whether an archived release still answers", needs="answer not-found")
+async def archived_release(lab: Lab) -> str:
+    chat, old = await lab.open_chat("archived"), lab.release.uuid
+    await lab.deploy()
+    try:
+        _, reply = await lab.ask(chat, echo(WORDS[0]))
+    except APIError as error:
+        if error.status in (401, 402, 403) or error.reason == "notEnoughCredits":
+            raise
+        return f"Refused: {explain(error)}"
+    if failure_of(reply):
+        return "The message failed."
+    return "It answers." if reply.release_uuid in (None, old) else "Another release answers."
+
+
+@check(
+    "assumption",
+    "harness-keys",
+    "A release takes a coding agent's `repository`, or else `stateUuid`, `envVars` and `runAsUserUuid`.",
+    "Loud if Cargo refuses the key. If it drops the key, the agent is deployed without it, and only the next "
+    "`plan` shows that.",
+    needs="agent",
+)
+async def harness_keys(lab: Lab) -> str:
+    await read_draft(lab.client, lab.agent_uuid)
+    taken = []
+    for keys in _HARNESS_GENERATIONS:
+        try:
+            await _update(lab, dict.fromkeys(keys))
+            taken.append(keys)
+        except APIError as error:
+            if error.status not in (400, 422):
+                raise
+    if not taken:
+        raise Broken("Both sets of keys were refused.")
+    if len(taken) > 1:
+        raise NotTried("Both sets were accepted, so Cargo may drop keys that it does not know.")
+    return f"It takes {', '.join(taken[0])}, and refuses the other set."
+
+
+async def _store(lab: Lab, name: str, text: str) -> File:
+    return await lab.write("file", lab.client.upload_file(f"{lab.name}/{name}", text))
+
+
+@check(
+    "assumption",
+    "indexing",
+    "A text file has an `openAiFileId` from its upload on, unless it was rejected, "
+    "and then becomes searchable.",
+    "With no id, `apply` warns and deploys before the file can be searched, so early "
+    "answers lack it. With an "
+    "id and no index, it stops with an error after five minutes.",
+    needs="agent",
+)
+async def indexing(lab: Lab) -> str:
+    stored = await _store(lab, "note.md", "# Test\n\nThis file is safe to delete.\n")
+
+    async def searchable() -> bool:
+        return (await lab.client.get_file(stored.uuid)).is_searchable
+
+    if not await lab.until(searchable, lab.options.timeout):
+        raise Broken(f"A Markdown file was not searchable after {lab.options.timeout:g} s.")
+    if not (stored.is_searchable or stored.open_ai_file_id):
+        raise Broken("A file that had no id when it was stored was indexed later.")
+    return "A Markdown file became searchable."
+
+
+@check("unknown", "csv-indexing", "Whether a CSV file is indexed", needs="indexing")
+async def csv_indexing(lab: Lab) -> str:
+    stored = await _store(lab, "table.csv", "animal,legs\nspider,8\n")
+
+    async def searchable() -> bool:
+        return (await lab.client.get_file(stored.uuid)).is_searchable
+
+    limit = min(lab.options.settle, 15) if stored.open_ai_file_id else 0
+    if await lab.until(searchable, limit):
+        return "Indexed."
+    return f"It has an id, but no index after {limit:g} s." if stored.open_ai_file_id else "It gets no id."

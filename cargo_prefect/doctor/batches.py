@@ -1,0 +1,188 @@
+"""Server-side batches."""
+
+import time
+from typing import Any, NamedTuple
+
+from cargo_prefect.api.batches import Batch, Run
+from cargo_prefect.api.errors import APIError, CargoError, InvalidAnswerError
+from cargo_prefect.batch import evidence
+from cargo_prefect.chat.schema import OutputSchema
+from cargo_prefect.doctor.checks import Broken, NotTried, check, explain
+from cargo_prefect.doctor.cleanup import names_agent
+from cargo_prefect.doctor.lab import Lab
+from cargo_prefect.doctor.samples import SCHEMA, SCHEMA_PROMPT, WORDS, echo, first_answer
+
+_NEEDS = "answer paging not-found"
+_EXPRESSION = "Reply with this number: {{ 6 * 7 }}"
+
+
+class _Ran(NamedTuple):
+    batch: Batch
+    exported_at_once: int
+    rows: dict[bytes, evidence.RunRow]
+    runs: list[Run]
+    inputs: list[dict[str, Any]]
+
+
+async def _run(lab: Lab, prompts: list[str], **columns: Any) -> _Ran:
+    client, extra = lab.client, {evidence.NONCE_COLUMN: lab.name, **columns}
+    try:
+        batch = await lab.run_batch([{"prompt": prompt, **extra} for prompt in prompts])
+    except APIError as error:
+        if error.reason not in ("invalidData", "dataError"):
+            raise
+        raise Broken(f"The records were refused: {explain(error)}") from None
+    exported = len(await client.export_runs(batch))
+    keys = {prompt.encode() for prompt in prompts}
+    rows, _ = await evidence.read_runs(client, batch, str.encode, keys, lab.options.settle)
+    runs = [run async for run in client.iter_runs(batch)]
+    inputs = [(await client.get_run(run.uuid)).input for run in runs]
+    return _Ran(batch, exported, rows, runs, [each for each in inputs if isinstance(each, dict)])
+
+
+async def _plain(lab: Lab) -> _Ran:
+    return await _run(lab, [*map(echo, WORDS), _EXPRESSION])
+
+
+def _answer(ran: _Ran, prompt: str) -> str:
+    if (row := ran.rows.get(prompt.encode())) is None:
+        raise Broken("No run of the batch showed the record's prompt as its input.")
+    if row.status != "success":
+        raise CargoError(f"A record's run ended as {row.status!r}.")
+    if row.answer is None:
+        raise Broken("A run succeeded, but its output has no answer.")
+    return evidence.answer_text(row.answer, quote_strings=False)
+
+
+@check(
+    "assumption",
+    "record-prompt",
+    "A batch record's `prompt` reaches the agent, and its run shows that prompt beside the answer.",
+    "Loud if the run does not show it: the pilot of ten records is billed, and the run stops. If it shows a "
+    "prompt that the agent never saw, every answer is billed and wrong, unnoticed.",
+    needs=_NEEDS,
+)
+async def record_prompt(lab: Lab) -> str:
+    ran, in_chat = await lab.once(_plain), (await lab.once(first_answer)).reply.text
+    answers = [_answer(ran, echo(word)) for word in WORDS]
+    if all(word in answer.lower() for word, answer in zip(WORDS, answers, strict=True)):
+        return "Each record's answer followed its own prompt."
+    if answers[0] == in_chat != answers[1]:
+        return "A record got the answer that its prompt gets in a chat, and the next got another."
+    if WORDS[0] in in_chat.lower() or answers[0] == answers[1]:
+        raise Broken("The runs show the prompts, but the answers do not follow them.")
+    raise NotTried("The model does not repeat a word when asked, so its answers prove nothing.")
+
+
+@check(
+    "assumption",
+    "record-output",
+    "A batch record's `output` sets the schema of its answer.",
+    "Loud. The pilot of ten records is billed and `invalid`, and the run stops.",
+    needs="record-prompt",
+)
+async def record_output(lab: Lab) -> str:
+    schema = OutputSchema(SCHEMA)
+    try:
+        schema.parse(_answer(await _run(lab, [SCHEMA_PROMPT], output=schema.output), SCHEMA_PROMPT))
+    except InvalidAnswerError as error:
+        raise Broken(str(error)) from None
+    return "The answer fitted the schema."
+
+
+@check(
+    "assumption",
+    "own-release",
+    "The release that is asked for is the one that answers.",
+    "Loud in a chat whose reply names its release. On the server route it is unnoticed: answers are filed "
+    "under settings that did not give them.",
+    needs=_NEEDS,
+)
+async def own_release(lab: Lab) -> str:
+    in_chat = (await lab.once(first_answer)).reply.release_uuid
+    if in_chat not in (None, lab.release.uuid):
+        raise Broken("A message was answered by another release.")
+    steps = [step for run in (await lab.once(_plain)).runs for step in run.executions]
+    in_batch = {step.get("nodeReleaseUuid") for step in steps if step.get("nodeKind") == "agent"} - {None}
+    if in_batch - {lab.release.uuid}:
+        raise Broken("A batch was answered by another release.")
+    if not (in_chat and in_batch):
+        raise NotTried(f"Cargo does not say which release answered the {'batch' if in_chat else 'message'}.")
+    return "The message and the batch both name it."
+
+
+@check(
+    "assumption",
+    "batch-listed",
+    "A new batch is listed among those of records within `settle` seconds, and names no other agent.",
+    "Unnoticed, and costs money. A batch whose reply was lost is taken not to have run, and its records, up "
+    "to 5,000, are paid for twice.",
+    needs=_NEEDS,
+)
+async def batch_listed(lab: Lab) -> str:
+    ours = (await lab.once(_plain)).batch
+
+    async def look() -> Batch | None:
+        started = time.monotonic()
+        async for batch in lab.client.iter_batches({"includedDataKinds": ["records"]}):
+            if batch.uuid == ours.uuid:
+                return batch
+            if time.monotonic() - started > lab.options.timeout:
+                raise NotTried("The workspace has too many batches to look through.")
+        return None
+
+    if not (listed := await lab.until(look, lab.options.settle)):
+        raise Broken(f"A finished batch was not listed after {lab.options.settle:g} s.")
+    if listed.nodes and not names_agent(listed, lab.agent_uuid):
+        raise Broken("The listed batch has nodes, and none of them names its agent.")
+    return "Listed."
+
+
+async def _table(lab: Lab) -> list[dict[str, str]]:
+    return await lab.client.download_batch((await lab.once(_plain)).batch.uuid)
+
+
+@check(
+    "assumption",
+    "extra-columns",
+    "A record's extra column survives in its run's input, or in the batch's CSV.",
+    "Loud, but loses answers. When a batch's reply is lost, its records are billed "
+    "and reported as `unknown`.",
+    needs=_NEEDS,
+)
+async def extra_columns(lab: Lab) -> str:
+    places = {"the run's input": (await lab.once(_plain)).inputs, "the CSV": await lab.once(_table)}
+    kept = [at for at, rows in places.items() if any(r.get(evidence.NONCE_COLUMN) == lab.name for r in rows)]
+    if not kept:
+        raise Broken("It is in neither.")
+    return f"It is in {' and '.join(kept)}."
+
+
+@check("unknown", "csv-columns", "The names of the answer's columns in a batch's CSV", needs=_NEEDS)
+async def csv_columns(lab: Lab) -> str:
+    if not (rows := await lab.once(_table)):
+        raise NotTried("The CSV has no rows.")
+    added = [str(name) for name in rows[0] if name not in ("prompt", evidence.NONCE_COLUMN)]
+    return f"{', '.join(added) or 'None'}."
+
+
+@check("unknown", "export-lag", "Whether the JSON export is complete when the batch ends", needs=_NEEDS)
+async def export_lag(lab: Lab) -> str:
+    ran = await lab.once(_plain)
+    return f"It had {ran.exported_at_once} of {len(ran.runs)} rows."
+
+
+@check("unknown", "expressions", "Whether `{{ … }}` in a record is evaluated", needs="record-prompt")
+async def expressions(lab: Lab) -> str:
+    ran = await lab.once(_plain)
+    if len(ran.inputs) <= len(WORDS):
+        raise NotTried("The record has no run that shows its input.")
+    return "Left as it is." if any(each.get("prompt") == _EXPRESSION for each in ran.inputs) else "Evaluated."
+
+
+@check("unknown", "batch-fee", "Whether a batch's total includes the fee for each record", needs=_NEEDS)
+async def batch_fee(lab: Lab) -> str:
+    batch = await lab.client.get_batch((await lab.once(_plain)).batch.uuid)
+    if not batch.credits_used_count:
+        raise NotTried("The batch shows no cost.")
+    return "Left out." if await evidence.total_leaves_out_fee(lab.client, batch) else "Included."

@@ -1,0 +1,254 @@
+"""Chats and their list, by which paid work is found again."""
+
+from datetime import timedelta
+
+from cargo_prefect.api.base import PAGE_SIZE
+from cargo_prefect.api.chats import Chat
+from cargo_prefect.api.errors import APIError, AuthenticationError, OutOfCreditsError
+from cargo_prefect.doctor.checks import Broken, NotTried, check, explain
+from cargo_prefect.doctor.lab import Lab
+from cargo_prefect.doctor.samples import WORDS, echo, first_answer
+
+LONGEST_NAME = 130
+CLOCK_MARGIN = 5.0
+
+_LISTS = "workspace listed-at-once"
+_TOO_FEW = "The workspace has too few chats. --spend makes some."
+
+
+@check(
+    "assumption",
+    "clock",
+    "The `Date` header, or without one this machine's clock, is within 5 s of Cargo's `createdAt`.",
+    "Unnoticed, and can cost money. If it is ahead, a server batch whose reply was lost is not found and is "
+    "paid for twice.",
+    needs="agent",
+)
+async def clock(lab: Lab) -> str:
+    before = lab.client.now()
+    created = (await lab.open_chat("clock")).created_at.timestamp()
+    if (gap := max(before - created, created - lab.client.now())) > CLOCK_MARGIN:
+        raise Broken(f"The clock is {gap:.0f} s {'ahead of' if before > created else 'behind'} createdAt.")
+    return "The clocks agree."
+
+
+@check(
+    "assumption",
+    "free-chats",
+    "Creating a chat is free.",
+    "Loud if the new chat shows the charge: the run stops. A charge that it does not show is paid for each "
+    "record, unnoticed and outside the spending caps.",
+    needs="agent",
+)
+async def free_chats(lab: Lab) -> str:
+    before = await lab.balance()
+    chat = await lab.open_chat("free")
+    if cost := chat.credits_used_count or (await lab.client.get_chat(chat.uuid)).credits_used_count:
+        raise Broken(f"An empty chat cost {cost:g} credits.")
+    if before is None or (after := await lab.balance()) is None:
+        return "An empty chat shows no cost. The balance could not be read to confirm it."
+    if abs(before - after) > 1e-7:
+        raise NotTried(
+            f"An empty chat shows no cost, yet the balance fell by {before - after:.4g} meanwhile."
+        )
+    return "An empty chat shows no cost, and the balance did not move."
+
+
+@check(
+    "assumption",
+    "chat-without-agent",
+    "A chat can be created with no agent.",
+    "Loud. A send to an existing chat fails before it spends.",
+    needs="agent",
+)
+async def chat_without_agent(lab: Lab) -> str:
+    try:
+        await lab.open_chat(None)
+    except AuthenticationError:
+        raise
+    except APIError as error:
+        raise Broken(explain(error)) from None
+    return "Created."
+
+
+@check(
+    "assumption",
+    "long-names",
+    f"A chat's name of {LONGEST_NAME} characters is kept whole.",
+    "Unnoticed, and can cost money. A run with another journal, or none, misreads what the job has done, and "
+    "can pay for it again.",
+    needs="agent",
+)
+async def long_names(lab: Lab) -> str:
+    try:
+        chat = await lab.open_chat("long", length=LONGEST_NAME)
+    except APIError as error:
+        if error.status not in (400, 422):
+            raise
+        raise Broken(f"{explain(error)} So every bulk run fails before it spends.") from None
+    if (length := len((await lab.client.get_chat(chat.uuid)).name or "")) != LONGEST_NAME:
+        raise Broken(f"It came back with {length} characters.")
+    return "Kept whole."
+
+
+@check(
+    "assumption",
+    "listed-at-once",
+    "A chat is listed by its name as soon as it is created.",
+    "Unnoticed, and can cost money. A task retried before then sends its message again, and two runs with "
+    "separate journals can both pay for a job.",
+    needs="agent",
+)
+async def listed_at_once(lab: Lab) -> str:
+    chat = await lab.open_chat("listed")
+    if not await lab.listed(chat):
+        raise Broken("A new chat was not in the list.")
+    return "It was in the first list asked for."
+
+
+@check(
+    "assumption",
+    "names-stay",
+    "A chat keeps its name once it has been answered.",
+    "Unnoticed, and costs money. A retried task, or a run with another journal, "
+    "finds nothing and pays again.",
+    needs="answer",
+)
+async def names_stay(lab: Lab) -> str:
+    chat = (await lab.once(first_answer)).chat
+    if (await lab.client.get_chat(chat.uuid)).name != chat.name:
+        raise Broken("The chat was renamed.")
+    return "The name was kept."
+
+
+@check(
+    "assumption",
+    "paging",
+    "A list's `offset` skips that many items.",
+    "Loud. Reading any list that is not empty stops with an error.",
+    needs=_LISTS,
+    spends=False,
+)
+async def paging(lab: Lab) -> str:
+    for _ in range(3):
+        pages = [await lab.page(limit=2), await lab.page(limit=1, offset=1), await lab.page(limit=2)]
+        first, second, again = ([chat.uuid for chat in page] for page in pages)
+        if len(first) < 2:
+            raise NotTried(_TOO_FEW)
+        if first == again:
+            if second[:1] != first[1:2]:
+                raise Broken("Offset 1 did not give the second chat.")
+            return "Offset 1 gave the second chat."
+    raise NotTried("The list of chats kept changing.")
+
+
+@check("unknown", "list-order", "The order of lists", needs=_LISTS, spends=False)
+async def list_order(lab: Lab) -> str:
+    times = [chat.created_at for chat in await lab.page()]
+    if len(set(times)) < 2:
+        raise NotTried(_TOO_FEW)
+    if times == sorted(times):
+        return "Oldest first."
+    return "Newest first." if times == sorted(times, reverse=True) else "Not by the time of creation."
+
+
+@check("unknown", "page-cap", "The most items on a page", needs=f"{_LISTS} paging", spends=False)
+async def page_cap(lab: Lab) -> str:
+    if (size := len(await lab.page())) >= PAGE_SIZE:
+        return f"At least {PAGE_SIZE}."
+    if size and await lab.page(offset=size) and len(await lab.page()) == size:
+        return f"{size}."
+    raise NotTried("The workspace's chats fit on one page.")
+
+
+async def _named_chat(lab: Lab) -> Chat:
+    page = await lab.page(agent_uuid=lab.agent_uuid if lab.is_ready else None)
+    named = next((chat for chat in page if len(chat.name or "") > 3 and not chat.deleted_at), None)
+    if named is None:
+        raise NotTried(_TOO_FEW)
+    return named
+
+
+@check("unknown", "name-match", "Whether `name` matches exactly or by substring", needs=_LISTS, spends=False)
+async def name_match(lab: Lab) -> str:
+    chat = await lab.once(_named_chat)
+    if not await lab.listed(chat):
+        raise NotTried("The chat was not on the first page of those with its name.")
+    return "Not only exactly." if await lab.listed(chat, name=(chat.name or "")[1:]) else "Exactly."
+
+
+@check(
+    "assumption",
+    "created-after",
+    "`createdAfter` is exact to the millisecond.",
+    "Unnoticed, and can cost money. A run misses chats that another journal's run paid for, and pays again.",
+    needs=_LISTS,
+    spends=False,
+)
+async def created_after(lab: Lab) -> str:
+    chat = await lab.once(_named_chat)
+    if not await lab.listed(chat):
+        raise NotTried("The chat was not on the first page of those with its name.")
+    if not await lab.listed(chat, created_after=chat.created_at - timedelta(milliseconds=2)):
+        raise Broken("A chat created 2 ms after the given time was left out.")
+    return "A chat created 2 ms after the given time was listed."
+
+
+@check(
+    "unknown",
+    "created-after-edge",
+    "Whether `createdAfter` includes its own millisecond",
+    needs=f"{_LISTS} created-after",
+    spends=False,
+)
+async def created_after_edge(lab: Lab) -> str:
+    chat = await lab.once(_named_chat)
+    return "Inclusive." if await lab.listed(chat, created_after=chat.created_at) else "Exclusive."
+
+
+@check(
+    "assumption",
+    "last-message",
+    "A listed chat carries its `lastMessage`.",
+    "Unnoticed, and costs money. A run with another journal, or none, takes answered chats for empty ones, "
+    "and pays for them again.",
+    needs="answer listed-at-once names-stay",
+)
+async def last_message(lab: Lab) -> str:
+    chat, _, reply = await lab.once(first_answer)
+    listed = await lab.listed(chat)
+    if not (listed and listed.last_message and listed.last_message.uuid == reply.uuid):
+        raise Broken("An answered chat was listed without its reply.")
+    return "It was the reply."
+
+
+async def _deleted_chat(lab: Lab) -> Chat:
+    chat = await lab.open_chat("deleted")
+    await lab.delete_chat(chat.uuid)
+    return chat
+
+
+@check(
+    "assumption",
+    "deleted-chats",
+    "A deleted chat takes no message, and is listed with `deletedAt` or not at all.",
+    "Unnoticed, and can cost money. A request that lands after `settle` is billed beside its repeat, or "
+    "`jobs forget` does not make a job ask again.",
+    needs="answer",
+)
+async def deleted_chats(lab: Lab) -> str:
+    chat = await lab.once(_deleted_chat)
+    if (listed := await lab.listed(chat)) and not listed.deleted_at:
+        raise Broken("A deleted chat is listed like any other.")
+    try:
+        await lab.send(chat, echo(WORDS[0]))
+    except (AuthenticationError, OutOfCreditsError):
+        raise
+    except APIError as error:
+        return explain(error)
+    raise Broken("A deleted chat took a message.")
+
+
+@check("unknown", "deleted-listed", "Whether deleted chats are listed", needs="agent listed-at-once")
+async def deleted_listed(lab: Lab) -> str:
+    return "Listed." if await lab.listed(await lab.once(_deleted_chat)) else "Not listed."

@@ -1,0 +1,187 @@
+"""Sending, finding, pricing and cancelling messages."""
+
+import contextlib
+from typing import NamedTuple
+
+from cargo_prefect.api.errors import APIError, CargoError, InvalidAnswerError
+from cargo_prefect.api.messages import Message
+from cargo_prefect.chat.handle import pair_replies
+from cargo_prefect.chat.schema import OutputSchema
+from cargo_prefect.chat.wait import credits_of, failure_of
+from cargo_prefect.doctor.checks import Broken, NotTried, check, explain
+from cargo_prefect.doctor.lab import Lab
+from cargo_prefect.doctor.samples import SCHEMA, SCHEMA_PROMPT, WORDS, echo, first_answer
+
+SLOW_PROMPT = "Count from 1 to 400, one number on each line."
+
+_TOO_QUICK = "The agent answered too quickly."
+
+
+@check(
+    "assumption",
+    "messages-listed",
+    "A message that was accepted is in its chat's list within `settle` seconds.",
+    "Unnoticed, and costs money. A send whose reply was lost is taken not to have "
+    "landed, and is paid for twice.",
+    needs="answer paging",
+)
+async def messages_listed(lab: Lab) -> str:
+    chat, question, reply = await lab.once(first_answer)
+
+    async def look() -> bool:
+        return {question.uuid, reply.uuid} <= {m.uuid for m in await lab.client.list_messages(chat.uuid)}
+
+    if not await lab.until(look, lab.options.settle):
+        raise Broken(f"An answered message was not listed after {lab.options.settle:g} s.")
+    return "The question and its reply were listed."
+
+
+@check(
+    "assumption",
+    "reply-order",
+    "By `createdAt`, a question follows its chat, and a reply follows its question.",
+    "Partly unnoticed. After a lost reply or a queued send, `ask` can time out, pay "
+    "twice, or return the next "
+    "question's answer.",
+    needs="messages-listed",
+)
+async def reply_order(lab: Lab) -> str:
+    chat, question, reply = await lab.once(first_answer)
+    messages = [m for m in await lab.client.list_messages(chat.uuid) if m.created_at >= chat.created_at]
+    paired = pair_replies(messages).get(question.uuid)
+    if not paired or paired.uuid != reply.uuid:
+        raise Broken("The order of the chat's messages did not lead from the question to its reply.")
+    return "The order led from the question to its reply."
+
+
+@check(
+    "assumption",
+    "cost-shown",
+    "A finished message, or else its chat, shows what it cost.",
+    "Loud under a spending cap: the run stops after three records. With no cap, "
+    "costs are reported as unknown.",
+    needs="answer",
+)
+async def cost_shown(lab: Lab) -> str:
+    if (cost := await credits_of(lab.client, (await lab.once(first_answer)).reply, only_reply=True)) is None:
+        raise Broken("Neither shows a cost.")
+    return f"{cost:.4g} credits."
+
+
+@check("unknown", "usage", "Whether a finished message has `usage`", needs="answer")
+async def usage(lab: Lab) -> str:
+    return "Null." if (await lab.once(first_answer)).reply.usage is None else "Present."
+
+
+@check(
+    "assumption",
+    "structured-output",
+    "With an output schema, the text of a reply's last step is the JSON.",
+    "Loud. Answers are billed and reported as `invalid`, with their text kept, until the run stops for its "
+    "failures.",
+    needs="answer",
+)
+async def structured_output(lab: Lab) -> str:
+    schema = OutputSchema(SCHEMA)
+    _, reply = await lab.ask(await lab.open_chat("schema"), SCHEMA_PROMPT, output=schema.output)
+    if reply.status != "success":
+        raise CargoError(f"The message ended as {reply.status!r}.")
+    try:
+        schema.parse(reply.text)
+    except InvalidAnswerError as error:
+        kinds = ", ".join(str(part.get("type")) for part in reply.parts)
+        raise Broken(f"{error} Its parts: {kinds}.") from None
+    return "The text fitted the schema."
+
+
+@check("unknown", "schema-refs", "Whether a schema may hold `$ref`", needs="answer")
+async def schema_refs(lab: Lab) -> str:
+    refs = {"$defs": {"count": {"type": "integer"}}, "properties": {"legs": {"$ref": "#/$defs/count"}}}
+    chat = await lab.open_chat("refs")
+    try:
+        _, reply = await lab.ask(
+            chat, SCHEMA_PROMPT, output={"type": "jsonSchema", "jsonSchema": SCHEMA | refs}
+        )
+    except APIError as error:
+        if error.status not in (400, 422) or error.reason == "notEnoughCredits":
+            raise
+        return f"Refused: {explain(error)}"
+    return "The message failed." if failure_of(reply) else "Accepted."
+
+
+class _Busy(NamedTuple):
+    listed_as_success: bool
+    second_send: str | None
+    cancelled: Message | None
+    """The slow reply once it had ended, which a cancellation should have brought about."""
+    seconds_after_cancel: float
+
+
+async def _busy_chat(lab: Lab) -> _Busy:
+    """A chat with one finished reply, and one that is cancelled while it is being written."""
+    client, chat = lab.client, await lab.open_chat("busy")
+    await lab.ask(chat, echo(WORDS[0]))
+    _, slow = await lab.send(chat, SLOW_PROMPT)
+    if slow is None:
+        raise NotTried("A send to an idle chat was queued.")
+    as_success = bool(await lab.listed(chat, message_statuses=["success"]))
+    if (await client.get_message(slow.uuid)).is_final:
+        raise NotTried(_TOO_QUICK)
+    queued = None
+    try:
+        queued, reply = await lab.send(chat, echo(WORDS[1]))
+        second = None if reply else "Queued, with no reply yet."
+    except APIError as error:
+        second = f"Refused: {explain(error)}"
+    cancelled_at = client.now()
+    await client.cancel_messages([slow.uuid])
+    ended = await lab.finished(slow, lab.options.settle)
+
+    async def answered() -> Message | None:
+        last = (await client.get_chat(chat.uuid)).last_message
+        return (
+            last if last and last.type == "assistant" and last.uuid != slow.uuid and last.is_final else None
+        )
+
+    if queued and ended:  # So that its cost is on the chat.
+        with contextlib.suppress(CargoError):
+            await lab.until(answered, lab.options.timeout)
+    late = ended.finished_at.timestamp() - cancelled_at if ended and ended.finished_at else 0.0
+    return _Busy(as_success, second, ended, late)
+
+
+@check(
+    "assumption",
+    "cancel",
+    "Cancelling stops a reply that is being written.",
+    "Costs money. The records in flight are billed in full, and one that outlasts its timeout is `unknown`.",
+    needs="answer clock",
+)
+async def cancel(lab: Lab) -> str:
+    busy = await lab.once(_busy_chat)
+    if busy.cancelled is None:
+        raise Broken(f"The reply had not ended {lab.options.settle:g} s after it was cancelled.")
+    if busy.cancelled.status == "cancelled":
+        return "The reply ended as cancelled."
+    if busy.seconds_after_cancel > 10:
+        raise Broken(
+            f"The reply went on for {busy.seconds_after_cancel:.0f} s, to {busy.cancelled.status!r}."
+        )
+    raise NotTried(_TOO_QUICK)
+
+
+@check("unknown", "busy-chat", "Whether a send to a busy chat is queued or refused", needs="answer")
+async def busy_chat(lab: Lab) -> str:
+    if second := (await lab.once(_busy_chat)).second_send:
+        return second
+    raise NotTried(_TOO_QUICK)
+
+
+@check(
+    "unknown",
+    "status-filter",
+    "Whether `messageStatuses[]` matches a chat's last message, or any",
+    needs="answer listed-at-once names-stay",
+)
+async def status_filter(lab: Lab) -> str:
+    return "Not only the last." if (await lab.once(_busy_chat)).listed_as_success else "The last."

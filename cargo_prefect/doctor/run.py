@@ -1,0 +1,103 @@
+"""Running the checks in order, and cleaning up whatever happens."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from cargo_prefect.api.client import CargoClient
+from cargo_prefect.doctor import access, agents, batches, chats, heartbeats, messages
+from cargo_prefect.doctor.checks import Broken, Check, NotTried, explain
+from cargo_prefect.doctor.cleanup import clean_up
+from cargo_prefect.doctor.lab import Lab, Options
+from cargo_prefect.doctor.report import Finding, Report
+
+_NO_TRIAL = (
+    (
+        "settle",
+        "A request that has not landed `settle` seconds after its reply was lost never will.",
+        "Unnoticed, and can cost money. A late batch, or a late message to an existing "
+        "chat, is billed beside "
+        "its repeat.",
+    ),
+    (
+        "refusals-are-free",
+        "A request that gets a 4xx status other than 408 or 499 was not acted on.",
+        "Unnoticed, and costs money. It is sent again, at once after a 429, and paid for twice.",
+    ),
+    (
+        "out-of-credits",
+        "An empty balance shows as a 402, or as a reason or an error that speaks of too few credits.",
+        "Loud. Records fail until the run stops for its failures. After a top-up, those whose message had "
+        "been accepted need `retry_failed`.",
+    ),
+    (
+        "shared-chats",
+        "Cargo keeps chats, and lists the same ones for every token of a workspace.",
+        "Unnoticed, and can cost money. A retried task, or a run without the job's journal, pays again for "
+        "what it cannot see.",
+    ),
+)
+
+# In order: the later modules deploy again, which retires the release that the earlier ones ask.
+CHECKS = [
+    *(
+        value
+        for module in (access, chats, messages, batches, agents, heartbeats)
+        for value in vars(module).values()
+        if isinstance(value, Check)
+    ),
+    *(Check("assumption", *texts, trial=None) for texts in _NO_TRIAL),
+]
+
+
+async def examine(
+    client: CargoClient,
+    options: Options,
+    report: Report,
+    *,
+    checks: Sequence[Check] = CHECKS,
+    on_finding: Callable[[Finding], None] = lambda finding: None,
+) -> None:
+    """Fill `report`, which the caller holds so that an interruption does not lose it."""
+    lab = Lab(client, options)
+    causes: dict[str, Check] = {}
+    try:
+        for check in checks:
+            finding = report.findings[check.name] = await _try(check, lab, causes)
+            on_finding(finding)
+    except asyncio.CancelledError:
+        report.interrupted = True
+        for check in checks:
+            report.findings.setdefault(check.name, Finding(check, "not tried", "Interrupted."))
+        raise
+    finally:
+        # Said first, so that it stands if the clean-up is itself interrupted.
+        unfinished = f"perhaps an agent, chats and a folder named {lab.name}. The clean-up was interrupted."
+        report.left_behind.append(unfinished)
+        cleaning = asyncio.create_task(clean_up(lab, cleaned := Report()))
+        try:
+            await asyncio.shield(cleaning)
+        finally:
+            await cleaning
+            report.notes, report.left_behind = cleaned.notes, cleaned.left_behind
+
+
+async def _try(check: Check, lab: Lab, causes: dict[str, Check]) -> Finding:
+    """`causes` holds, for each check that gave no usable result, the one that is to blame."""
+    if check.trial is None:
+        return Finding(check, "not tried", "There is no way to bring this about.")
+    if check.spends and not lab.options.spend:
+        return Finding(check, "not tried", "Needs --spend.")
+    for cause in (causes[name] for name in check.needs if name in causes):
+        # With no throwaway agent, the free checks still have the workspace's own chats.
+        if check.spends or cause.name != "agent":
+            causes[check.name] = cause
+            return Finding(check, "not tried", f"Needs {cause.name} to pass.")
+    try:
+        return Finding(check, "seen" if check.kind == "unknown" else "ok", await check.trial(lab))
+    except NotTried as why:
+        return Finding(check, "not tried", str(why))
+    except Exception as error:  # A reply of any shape must end in a report.
+        causes[check.name] = check
+        if isinstance(error, Broken):
+            return Finding(check, "FAILED", str(error))
+        return Finding(check, "FAILED" if check.kind == "setup" else "ERROR", explain(error))
