@@ -25,9 +25,8 @@ CASES = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(CASES):
         sys.exit(f"No such case: {', '.join(unknown)}. The cases are {', '.join(CASES)}.")
-    print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, Prefect {version('prefect')}"
-    )
+    software = f"Python {platform.python_version()}, Prefect {version('prefect')}"
+    print(f"{os.cpu_count()} cores, {platform.machine()}, {software}")
     for name in sys.argv[1:] or CASES:
         print(f"\n{name}: {CASES[name].__doc__}", flush=True)
         for line in CASES[name]():

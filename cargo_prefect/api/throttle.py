@@ -7,6 +7,8 @@ from collections import deque
 from functools import cache
 
 MAX_REQUESTS = 64
+"""Requests at once, unless a bulk run was asked for more records at once."""
+MOST_REQUESTS = 256
 
 _FIRST_COOL_DOWN = 0.1
 _LONGEST_COOL_DOWN = 10.0
@@ -24,6 +26,8 @@ class Throttle:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._in_flight = 0
+        # Opens by one with each accepted request, so that a first burst cannot be far over a rate limit.
+        self._window = MAX_REQUESTS
         self._not_before = 0.0
         self._probe_at = 0.0
         self._cooled_at = 0.0
@@ -33,13 +37,13 @@ class Throttle:
         self._cut_rate = math.inf
         self._cut_at = -math.inf
 
-    def admit(self) -> float:
+    def admit(self, limit: int) -> float:
         """Take a turn and return 0, or return how long to wait before asking again."""
         with self._lock:
             now = time.monotonic()
             if now < self._not_before:
                 return self._not_before - now
-            if self._in_flight >= MAX_REQUESTS or (self._streak and now < self._probe_at):
+            if self._in_flight >= min(limit, self._window) or (self._streak and now < self._probe_at):
                 return 0.02
             self._in_flight += 1
             self._not_before = max(self._not_before, now - _CATCH_UP) + 1 / self._rate(now)
@@ -58,9 +62,11 @@ class Throttle:
                 self._refused.append(status == 429)
             if status != 429:
                 self._accepted_at.append(now)
+                self._window = min(MOST_REQUESTS, self._window + 1)
                 if started > self._cooled_at:
                     self._streak = 0
                 return
+            self._window = MAX_REQUESTS
             if started > self._cooled_at:
                 self._streak += 1
                 self._cooled_at = now
@@ -77,7 +83,7 @@ class Throttle:
         self._refused.clear()
         accepted = sum(at > now - 1 for at in self._accepted_at)
         if accepted:  # An outage says nothing about the limit.
-            self._cut_rate = max(_SLOWEST_RATE, min(accepted, self._rate(now)) * 0.95)
+            self._cut_rate = max(_SLOWEST_RATE, min(accepted, self._rate(now)) * 0.88)
             self._cut_at = now
 
     def _rate(self, now: float) -> float:
@@ -85,7 +91,7 @@ class Throttle:
         age = now - self._cut_at
         if age > _FORGET_RATE_AFTER:
             return math.inf
-        return self._cut_rate * (1 + 0.015 * age + (age / 25) ** 4)
+        return self._cut_rate * (1 + 0.012 * age + (age / 35) ** 4)
 
 
 @cache

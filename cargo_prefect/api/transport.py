@@ -24,7 +24,7 @@ from cargo_prefect.api import errors
 from cargo_prefect.api.environment import DEFAULT_BASE_URL
 from cargo_prefect.api.retry import LongPauseError, RateLimitedError, retrying
 from cargo_prefect.api.secrets import MASK, secrets_in
-from cargo_prefect.api.throttle import MAX_REQUESTS, shared_throttle
+from cargo_prefect.api.throttle import MAX_REQUESTS, MOST_REQUESTS, shared_throttle
 
 REQUEST_TIMEOUT = 360.0
 
@@ -77,6 +77,7 @@ class Transport:
             **({"selected-workspace-uuid": workspace_uuid} if workspace_uuid else {}),
         }
         self._throttle = shared_throttle(self.base_url, hashlib.sha256(token.encode()).hexdigest())
+        self._max_requests = MAX_REQUESTS
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
         self._turn = asyncio.Lock()
         self._pools: dict[bytes, AiohttpTransport] = {}
@@ -102,6 +103,12 @@ class Transport:
     def twin(self) -> Self:
         """A new client with the same credentials, for another event loop."""
         return type(self)(self._token, self.base_url, self.workspace_uuid, patience=self.patience)
+
+    def allow_requests(self, count: int) -> None:
+        """Raise this client's limit on requests at once."""
+        while self._max_requests < min(count, MOST_REQUESTS):
+            self._max_requests += 1
+            self._slots.release()
 
     def now(self) -> float:
         """The time on Cargo's clock, up to a second slow, for comparing with its `createdAt` values."""
@@ -175,7 +182,7 @@ class Transport:
     async def _throttled(self, request: httpx.Request, what: str) -> httpx.Response:
         async with self._slots:
             async with self._turn:
-                while wait := self._throttle.admit():
+                while wait := self._throttle.admit(self._max_requests):
                     if wait > max(self.patience, 60):
                         raise LongPauseError(f"Cargo asks for a pause of {wait:.0f} s; try again later.")
                     await asyncio.sleep(wait)

@@ -37,6 +37,7 @@ class ChatRoute(Route):
         # These get their chats ahead of their turn, so that a free slot is used at once.
         self._ahead = max(2, self.capacity // 4)
         self._slots = asyncio.Semaphore(self.capacity)
+        self.client.allow_requests(self.capacity)
         self._active = 0
         self._in_doubt = 0
         self.hints = Hints(run.client, run.payer)

@@ -17,7 +17,7 @@ from cargo_prefect.batch.entries import Payer
 from cargo_prefect.chat.wait import poll_pause
 
 # The list is read this often, as a share of the usual latency; an answer waits half that on average.
-_SHARE = 0.06
+_SHARE = 0.048
 _SHORTEST, _LONGEST = 0.03, 5.0
 # A message is fetched this often whatever the list says, in case the list is stale.
 _TRUST = 60.0
