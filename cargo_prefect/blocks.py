@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 from prefect.blocks.abstract import CredentialsBlock
 from prefect.blocks.core import Block
 from pydantic import ConfigDict, Field, SecretStr, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from cargo_prefect.api.environment import DEFAULT_BASE_URL, credentials_from_env
 from cargo_prefect.api.errors import InputError, near_matches
@@ -46,11 +47,14 @@ class CargoCredentials(CredentialsBlock):
     _block_type_slug = "cargo-credentials"
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    api_token: SecretStr = Field(title="API token", description="A token from your workspace's settings.")
+    api_token: SecretStr = Field(
+        title="API token", description="A token from your Cargo workspace's settings."
+    )
     base_url: str = Field(
         default=DEFAULT_BASE_URL, title="Base URL", description="Change it only to use the emulator."
     )
-    workspace_uuid: str | None = Field(
+    # The form would otherwise ask for a choice between "str" and "None".
+    workspace_uuid: str | SkipJsonSchema[None] = Field(
         default=None,
         title="Workspace UUID",
         description="If set, nothing is written unless the token belongs to this workspace.",
@@ -89,7 +93,9 @@ class CargoAgent(Block):
     _block_type_slug = "cargo-agent"
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    credentials: CargoCredentials = Field(description="The credentials of the agent's workspace.")
+    credentials: CargoCredentials = Field(
+        title="Credentials", description="The credentials of the agent's workspace."
+    )
     agent: str = Field(description="The agent's name or UUID.")
 
     @model_validator(mode="before")
@@ -101,22 +107,26 @@ class CargoAgent(Block):
         """Run the `ask` task on this agent."""
         from cargo_prefect import tasks
 
-        return tasks.ask(self.credentials, self.agent, text, **options)
+        reply: Reply = tasks.ask(self.credentials, self.agent, text, **options)
+        return reply
 
     def run_batch(self, records: "Records", **options: Any) -> "BatchResult":
         """Run the `run_batch` task on this agent."""
         from cargo_prefect import tasks
 
-        return tasks.run_batch(self.credentials, self.agent, records, **options)
+        result: BatchResult = tasks.run_batch(self.credentials, self.agent, records, **options)
+        return result
 
     async def aask(self, text: str, **options: Any) -> "Reply":
         """`ask`, for async flows."""
         from cargo_prefect.tasks import aio
 
-        return await aio.ask(self.credentials, self.agent, text, **options)
+        reply: Reply = await aio.ask(self.credentials, self.agent, text, **options)
+        return reply
 
     async def arun_batch(self, records: "Records", **options: Any) -> "BatchResult":
         """`run_batch`, for async flows."""
         from cargo_prefect.tasks import aio
 
-        return await aio.run_batch(self.credentials, self.agent, records, **options)
+        result: BatchResult = await aio.run_batch(self.credentials, self.agent, records, **options)
+        return result

@@ -7,7 +7,6 @@ name: cargo-pipelines
 
 definitions:
   common: &common
-    tags: [cargo]
     work_pool: {name: cargo}
   # A second run waits its turn. Cancelling it instead could drop the run that stops the monitor.
   one_at_a_time: &one_at_a_time {limit: 1, collision_strategy: ENQUEUE}

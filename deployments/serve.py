@@ -17,7 +17,6 @@ def scheduled_deployments() -> list[RunnerDeployment]:
         RunnerDeployment.from_entrypoint(
             entry["entrypoint"],
             name=entry["name"],
-            tags=entry["tags"],
             parameters=entry.get("parameters"),
             schedules=[Cron(each["cron"], timezone=each["timezone"]) for each in entry["schedules"]],
             concurrency_limit=ConcurrencyLimitConfig(**entry["concurrency_limit"]),

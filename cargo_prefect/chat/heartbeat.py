@@ -54,7 +54,7 @@ class HeartbeatResult(BaseModel):
     def summary(self) -> str:
         state = "Stopped" if self.chat_uuid is None else "Started a chat" if self.started else "Running"
         ended = "".join(f" Deleted a chat: {why}." for why in self.ended.values())
-        return f"{state}. New replies: {len(self.replies):,}.{ended}"
+        return f"New replies: {len(self.replies):,}. {state}.{ended}"
 
 
 def check_monitor_name(name: str) -> None:

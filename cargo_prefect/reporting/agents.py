@@ -3,12 +3,13 @@
 from cargo_prefect.agents.events import Deployed, Event, GateReport, Plan
 from cargo_prefect.reporting.cards import Card
 from cargo_prefect.reporting.events import emit
-from cargo_prefect.reporting.markup import agent_link, credits, listing, page, table
+from cargo_prefect.reporting.markup import agent_link, count, credits, listing, page, table
 
 
 def show_plan(plan: Plan) -> None:
-    verdict, _, rest = str(plan).partition("\n")
-    Card(plan.agent_name, "plan").show(lambda: (verdict, listing(rest or verdict)))
+    model = f", on {plan.model}" if plan.model else ""
+    headline = f"{count(len(plan.changes), 'change')}{model}."
+    Card(plan.agent_name, "plan").show(lambda: (headline, listing(str(plan))))
 
 
 def show_event(event: Event) -> None:
@@ -23,19 +24,20 @@ def show_event(event: Event) -> None:
 
 def _show_gate(gate: GateReport) -> None:
     rows = [(case.name, case.failure or "Passed", credits(case.credits)) for case in gate.cases]
-    Card(gate.agent_name, "gate").show(
-        lambda: (str(gate).partition("\n")[0], table(["Case", "Result", "Credits"], rows))
-    )
+    name, passed = gate.agent_name, sum(case.passed for case in gate.cases)
+    headline = f"{'Passed' if gate.passed else 'Failed'}: {passed} of {count(len(rows), 'case')} right."
+    Card(name, "gate").show(lambda: (headline, table(["Case", "Result", "Credits"], rows)))
     if not gate.passed:
-        counts = {"cases": len(gate.cases), "passed": sum(case.passed for case in gate.cases)}
-        emit("agent.gate-failed", "agent", gate.agent_name, agent=gate.agent_name, **counts)
+        emit("agent.gate-failed", "agent", name, agent=name, cases=len(rows), passed=passed)
 
 
 def _show_release(deployed: Deployed) -> None:
     agent, release = deployed.agent, deployed.agent.live_release()
     diff = "\n".join(map(str, deployed.changes))
+    restoring = f", restoring {deployed.rolled_back_to}" if deployed.rolled_back_to else ""
+    headline = f"Release {release.version or release.uuid} is live{restoring}."
     Card(agent.name, "release").show(
-        lambda: (str(deployed), page(agent_link(agent.name, agent.url), diff and listing(diff)))
+        lambda: (headline, page(agent_link(agent.name, agent.url), diff and listing(diff)))
     )
     emit(
         "agent.deployed",

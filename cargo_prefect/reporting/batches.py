@@ -14,7 +14,7 @@ from cargo_prefect.reporting.cards import Card, sample_size
 from cargo_prefect.reporting.events import emit
 from cargo_prefect.reporting.markup import count, credits, page, paragraph, section, table
 
-_BAR = 20
+_BAR = 10
 _INPUT_COLUMNS, _ANSWER_COLUMNS = 2, 4
 _STOPS = {
     "cap": "Stopped at the spending cap.",
@@ -83,7 +83,7 @@ def _bar(now: Progress, seconds: float) -> tuple[str, float]:
 
 def estimate_line(estimate: Estimate) -> str:
     cost = "an unknown number of" if estimate.credits is None else f"about {credits(estimate.credits)}"
-    return f"{estimate.new:,} of {count(estimate.rows, 'row')} still to send, for {cost} credits."
+    return f"{count(estimate.new, 'row')} to send, for {cost} credits."
 
 
 def estimate_table(estimate: Estimate) -> str:
@@ -102,7 +102,7 @@ def _headline(result: BatchResult) -> str:
         return result.summary()
     if result.stopped == "cancelled":
         return _STOPS["cancelled"]
-    answered = f"{result.counts['success']:,} of {count(result.total, 'row')} answered"
+    answered = f"{result.counts['success']:,} answered"
     facts = f"{answered}, {result.failed:,} failed, {credits(result.credits)} credits."
     return f"{_STOPS[result.stopped]} {facts}" if result.stopped else facts
 

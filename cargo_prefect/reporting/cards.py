@@ -11,10 +11,9 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
-from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.actions import ArtifactCreate
 from prefect.settings import get_current_settings
 from prefect.utilities.context import get_task_and_flow_run_ids
 
@@ -25,6 +24,8 @@ logger = logging.getLogger("prefect.cargo")
 UPDATE_SECONDS = 2.0
 PATIENCE = 3.0
 _IDLE_SECONDS = 30.0
+# Prefect's server copies an artifact that has a key into an event, so one that quotes answers has none.
+_KEYED = ("plan", "release", "estimate", "progress")
 
 Render = Callable[[], tuple[str, Any]]
 """Gives a card's one-line description, as plain text, and its data."""
@@ -41,11 +42,14 @@ class Card:
     """One artifact of the current run. Only its newest content is written."""
 
     def __init__(self, subject: str, topic: str, kind: str = "markdown", *, whole_flow: bool = False) -> None:
-        self._key = f"{re.sub('[^a-z0-9]+', '-', subject.lower())[:60].strip('-') or 'cargo'}-{topic}"
+        slug = re.sub("[^a-z0-9]+", "-", subject.lower())[:60].strip("-") or "cargo"
+        self._key = f"{slug}-{topic}" if topic in _KEYED else None
+        self._title = "" if self._key else markup.title(f"{topic.capitalize()}: {subject}")
+        self._topic = topic
         self._kind = kind
         task_run, self._flow_run = get_task_and_flow_run_ids()
         self._task_run = None if whole_flow and self._flow_run else task_run
-        self._id: UUID | None = None
+        self._id: str | None = None
         self.context = contextvars.copy_context()
         self.due = 0.0
 
@@ -58,12 +62,18 @@ class Card:
 
     def write(self, client: SyncPrefectClient, render: Render) -> None:
         description, data = render()
-        fields: dict[str, Any] = {"description": markup.paragraph(description), "data": data}
+        fields: dict[str, Any] = {"description": self._title + markup.paragraph(description), "data": data}
+        # Not through the client's artifact methods, which copy the content into an event too.
         if self._id:
-            client.update_artifact(self._id, ArtifactUpdate(**fields))
+            client.request("PATCH", "/artifacts/{id}", path_params={"id": self._id}, json=fields)
         else:
-            fields |= {"flow_run_id": self._flow_run, "task_run_id": self._task_run}
-            self._id = client.create_artifact(ArtifactCreate(key=self._key, type=self._kind, **fields)).id
+            runs: dict[str, Any] = {"flow_run_id": self._flow_run, "task_run_id": self._task_run}
+            artifact = ArtifactCreate(
+                key=self._key, type=self._kind, metadata_={"cargo": self._topic}, **runs, **fields
+            )
+            self._id = client.request("POST", "/artifacts/", json=artifact.model_dump(mode="json")).json()[
+                "id"
+            ]
 
 
 class _Courier:

@@ -4,7 +4,7 @@ from cargo_prefect.api.agents import Agent
 from cargo_prefect.chat.heartbeat import HeartbeatResult
 from cargo_prefect.reporting.cards import Card, sample_size
 from cargo_prefect.reporting.events import emit
-from cargo_prefect.reporting.markup import agent_link, count, page, table
+from cargo_prefect.reporting.markup import agent_link, page, table
 
 
 def show_heartbeat(name: str, result: HeartbeatResult, findings: set[str], agent: Agent | None) -> None:
@@ -24,7 +24,7 @@ def show_heartbeat(name: str, result: HeartbeatResult, findings: set[str], agent
             for reply in replies[: sample_size()]
         ]
         link = agent_link(agent.name, agent.url) if agent else ""
-        headline = f"{count(len(findings), 'finding')}. {result.summary()}"
+        headline = f"Findings: {len(findings):,}. {result.summary()}"
         return headline, page(link, table(["Time (UTC)", "Kind", "Text"], rows, 1000))
 
     if result.replies or result.ended or result.started:

@@ -35,6 +35,10 @@ def heading(text: str) -> str:
     return _element("h3", text)
 
 
+def title(text: str) -> str:
+    return f"<p>{_element('strong', text)}</p>"
+
+
 def paragraph(text: str) -> str:
     return _element("p", text, 1000)
 

@@ -33,7 +33,7 @@ def approve_spend(
     check_number("above", above, 0)
     if estimate.credits is not None and estimate.credits <= above:
         return True
-    question = f"{estimate_line(estimate)} Approval is needed above {credits(above)}."
+    question = f"{estimate_line(estimate)} Approval is needed above {credits(above)} credits."
     if cap is not None:
         question += f" This run stops at {credits(cap)} in any case."
     get_run_logger().warning("%s Resume this run to decide.", question)

@@ -83,7 +83,7 @@ class RunHistory:
     def _show(self, changes: list[dict[str, Any]], since: str | None) -> None:
         rows = Counter(change for _, change in {(row["key"], row["change"]) for row in changes})
         counts = {change: rows[change] for change in ("changed", "new", "removed", "unanswered")}
-        when = f"Since the run of {since.rsplit('.', 3)[1][:10]}" if since else "First run"
+        when = f"Since {since.rsplit('.', 3)[1][:10]}" if since else "First run"
         headline = (
             f"{when}: {', '.join(f'{n:,} {change}' for change, n in counts.items() if n) or 'no changes'}."
         )

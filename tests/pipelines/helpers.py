@@ -1,0 +1,52 @@
+import csv
+import json
+import time
+from pathlib import Path
+
+from prefect import get_client
+from prefect.events.worker import EventsWorker
+
+ROOT = Path(__file__).parents[2]
+
+
+def until(look, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline, "It did not happen in time."
+        time.sleep(0.2)
+    return found
+
+
+def post(path, **body):
+    with get_client(sync_client=True) as client:
+        return client.request("POST", path, json=body).json()
+
+
+def artifacts(flow_run):
+    """A run's artifacts by their topics."""
+    found = post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [str(flow_run)]}})
+    return {artifact["metadata_"]["cargo"]: artifact for artifact in found if artifact["metadata_"]}
+
+
+def stored_events(prefix, resource=None):
+    wanted = {"event": {"prefix": [prefix]}} | ({"resource": {"id": [resource]}} if resource else {})
+    return post("/events/filter", filter=wanted, limit=50)["events"]
+
+
+def events(prefix, resource=None, at_least=1):
+    EventsWorker.instance().wait_until_empty()
+    return until(lambda: len(found := stored_events(prefix, resource)) >= at_least and found)
+
+
+def read_csv(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def read_lines(folder):
+    return [json.loads(line) for path in sorted(folder.glob("*.jsonl")) for line in path.open()]
+
+
+def write_leads(path, companies):
+    path.write_text("Company,Title,Message\n" + "".join(f"{name},CTO,Hello\n" for name in companies))
+    return str(path)

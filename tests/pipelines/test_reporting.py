@@ -1,0 +1,179 @@
+"""What a run leaves in Prefect, and that leaving it costs the work nothing."""
+
+import asyncio
+import socket
+import time
+import uuid
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from prefect import flow
+from prefect.client.orchestration import SyncPrefectClient
+
+from cargo_prefect import AgentSpec, InputError, tasks
+from cargo_prefect.emulator import Answer
+from cargo_prefect.reporting import cards, markup
+from cargo_prefect.tasks import aio
+from tests.pipelines.helpers import artifacts, events, post, stored_events, until
+
+pytestmark = pytest.mark.xdist_group("prefect")
+
+HOSTILE = "![i](http://127.0.0.1/i.png) <script>a()</script> http://127.0.0.1/b `c` a|b \\| **d**"
+OURS = {"p", "a", "h3", "pre", "table", "thead", "tbody", "tr", "th", "td"}
+
+
+class Rendered(HTMLParser):
+    """Markdown as a browser would get it."""
+
+    def __init__(self, markdown):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.blocks = {token.type for token in MarkdownIt().enable("table").parse(markdown)}
+        self.feed(MarkdownIt().enable("table").render(markdown))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for _, value in attributes]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def run(work):
+    state = flow(work, name="reported")(return_state=True)
+    return state.state_details.flow_run_id, state.result(raise_on_failure=False)
+
+
+def task_names(flow_run):
+    return {run["name"] for run in post("/task_runs/filter", flow_runs={"id": {"any_": [str(flow_run)]}})}
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*"\n\r\t\\|`*#<>&\"' x\x00\ud83d", HOSTILE, "</pre>", "```"])).map("".join))
+def test_no_text_leaves_its_element(text):
+    page = markup.page(markup.paragraph(text), markup.listing(text), markup.table([text], [[text]]))
+    shown = Rendered(page.encode().decode())
+    assert shown.blocks == {"html_block"}
+    assert shown.tags == ["p", "pre", "table", "thead", "tr", "th", "tbody", "tr", "td"]
+
+
+def test_every_artifact_keeps_hostile_text_as_text(cargo, cargo_emulator):
+    cargo_emulator.configure(responder=lambda q: Answer(error=HOSTILE) if q.prompt == "bad" else HOSTILE)
+
+    def work():
+        agent = tasks.apply_agent(cargo, AgentSpec(name=HOSTILE, system_prompt=f"{HOSTILE}\n\n{HOSTILE}"))
+        tasks.ask(cargo, agent, "Hello")
+        rows = [{HOSTILE: HOSTILE, "k": key} for key in ("good", "bad")]
+        tasks.run_batch(cargo, agent, rows, prompt="{k}", job=HOSTILE, max_failure_rate=1)
+        return agent
+
+    flow_run, agent = run(work)
+    found = until(lambda: len(found := artifacts(flow_run)) == 5 and found)
+    for topic in ("plan", "release", "replies", "summary"):
+        shown = Rendered(found[topic]["data"])
+        assert shown.blocks == Rendered(found[topic]["description"]).blocks == {"html_block"}
+        assert set(shown.tags) <= OURS
+        assert set(shown.links) <= {agent.url}
+        assert HOSTILE in shown.text
+    # As the job, agent, cause, column, cell and answer.
+    assert Rendered(found["summary"]["data"]).text.count(HOSTILE) == 6
+    assert until(lambda: len(task_names(flow_run)) == 3)
+
+
+def test_a_run_shows_its_agent_counts_and_causes_but_no_event_quotes_a_record(cargo, cargo_emulator):
+    name, job = f"Scorer {uuid.uuid4().hex}", str(uuid.uuid4())
+    cargo_emulator.configure(
+        responder=lambda q: Answer(error="Overloaded.") if q.prompt[-1] in "12" else "Confidential answer",
+        credits_per_answer=0.5,
+    )
+    rows = [{"name": f"Confidential {n}"} for n in range(5)]
+
+    async def work():
+        agent = await aio.apply_agent(cargo, AgentSpec(name=name))
+        await aio.run_batch(cargo, agent, rows, prompt="{name}", job=job)
+
+    state = asyncio.run(flow(work)(return_state=True))
+    flow_run = state.state_details.flow_run_id
+    assert state.is_failed()
+    found = until(lambda: {"summary", "progress"} <= (found := artifacts(flow_run)).keys() and found)
+    assert "3 answered, 2 failed, 2.5 credits" in found["summary"]["description"]
+    assert "<td>2</td><td>Overloaded.</td>" in found["summary"]["data"]
+    assert "<td>Confidential 0</td><td>Confidential answer</td>" in found["summary"]["data"]
+    [failed] = events("cargo.batch", f"cargo.job.{job}")
+    assert (failed["event"], failed["payload"]["credits"]) == ("cargo.batch.failed", 2.5)
+    assert f"prefect.flow-run.{flow_run}" in str(failed["related"])
+    [deployed] = events("cargo.agent", f"cargo.agent.{name}")
+    assert deployed["payload"]["agent_url"] in found["summary"]["data"]
+    everything = str([stored_events("cargo."), stored_events("prefect.artifact")])
+    assert "Confidential" not in everything
+    assert cargo_emulator.token not in everything + str(found)
+    until(lambda: task_names(flow_run) == {f"apply_agent: {name}", f"run_batch: {name}"})
+
+
+def test_progress_is_live_and_written_seldom(cargo, cargo_emulator, monkeypatch):
+    cargo_emulator.add_agent("Scorer")
+    cargo_emulator.configure(latency=0.3)
+    written, request = [], SyncPrefectClient.request
+
+    def spy(client, method, path, **options):
+        if isinstance(data := (options.get("json") or {}).get("data"), float):
+            written.append(data)
+        return request(client, method, path, **options)
+
+    monkeypatch.setattr(SyncPrefectClient, "request", spy)
+    rows = [{"n": n} for n in range(24)]
+    flow_run, result = run(
+        lambda: tasks.run_batch(cargo, "Scorer", rows, prompt="{n}", job="j", concurrency=2)
+    )
+    until(lambda: artifacts(flow_run)["progress"]["data"] == 100)
+    assert any(0 < percent < 100 for percent in written)
+    assert len(written) <= result.seconds / cards.UPDATE_SECONDS + 2
+
+
+def test_many_messages_share_one_artifact(cargo, cargo_emulator):
+    cargo_emulator.add_agent("Scorer")
+    cargo_emulator.configure(credits_per_answer=1)
+    flow_run, _ = run(lambda: tasks.ask.map(cargo, "Scorer", list("abcdef")).result())
+    until(lambda: "6 messages, 0 failed, 6 credits" in str(artifacts(flow_run)))
+    [artifact] = post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [str(flow_run)]}})
+    assert "Open Scorer in Cargo" in artifact["data"]
+
+
+def test_the_sample_can_be_turned_off(cargo, cargo_emulator, monkeypatch):
+    monkeypatch.setenv("CARGO_PREFECT_SAMPLE_ROWS", "0")
+    cargo_emulator.add_agent("Scorer")
+    flow_run, _ = run(lambda: tasks.run_batch(cargo, "Scorer", [{"n": "Private"}], prompt="{n}", job="j"))
+    assert "Private" not in until(lambda: artifacts(flow_run).get("summary"))["data"]
+
+
+def test_a_run_that_cannot_begin_emits_a_failure(cargo):
+    job = str(uuid.uuid4())
+    _, error = run(lambda: tasks.run_batch(cargo, "Nobody", [{"n": 1}], prompt="{n}", job=job))
+    assert isinstance(error, InputError)
+    assert events("cargo.batch.failed", f"cargo.job.{job}")[0]["payload"]["error"] == "InputError"
+
+
+@pytest.mark.parametrize("server", ["refusing", "silent"])
+def test_paid_work_ends_on_time_when_artifacts_cannot_be_written(cargo, cargo_emulator, monkeypatch, server):
+    cargo_emulator.add_agent("Scorer")
+    monkeypatch.setattr(cards, "PATIENCE", 0.5)
+    monkeypatch.setattr(cards, "_courier", cards._Courier())
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        if server == "silent":
+            listener.listen()
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        monkeypatch.setattr(cards, "get_client", lambda **options: SyncPrefectClient(address))
+
+        def work():
+            started = time.monotonic()
+            result = tasks.run_batch(cargo, "Scorer", [{"n": n} for n in range(5)], prompt="{n}", job="j")
+            return result, time.monotonic() - started - result.seconds
+
+        flow_run, (result, delay) = run(work)
+    assert (result.counts["success"], len(cargo_emulator.ledger())) == (5, 5)
+    assert delay < 5
+    assert artifacts(flow_run) == {}
