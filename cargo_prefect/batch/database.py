@@ -20,6 +20,18 @@ FORMAT_VERSION = 1
 _metadata = sa.MetaData()
 
 
+class _Bytes(LargeBinary):
+    """Both drivers take and give `bytes`. Wrapping each value would cost a tenth of a run's CPU."""
+
+    cache_ok = True
+
+    def bind_processor(self, dialect: sa.Dialect) -> None:
+        return None
+
+    def result_processor(self, dialect: sa.Dialect, coltype: object) -> None:
+        return None
+
+
 def _table(name: str, *parts: Any, **options: Any) -> sa.Table:
     return sa.Table(f"cargo_prefect_{name}", _metadata, *parts, **options)
 
@@ -58,7 +70,7 @@ runs = _table(
 flights = _table(
     "flights",
     Column("job", Integer, primary_key=True),
-    Column("key", LargeBinary, primary_key=True),
+    Column("key", _Bytes, primary_key=True),
     Column("owner", Text, nullable=False),
     Column("payer", Text),
     Column("phase", Text, nullable=False),
@@ -71,11 +83,11 @@ flights = _table(
 answers = _table(
     "answers",
     Column("job", Integer, primary_key=True),
-    Column("key", LargeBinary, primary_key=True),
+    Column("key", _Bytes, primary_key=True),
     Column("status", Text, nullable=False),
     # Bytes, because an agent can write NUL and lone surrogates, which PostgreSQL's text refuses.
-    Column("text", LargeBinary),
-    Column("error", LargeBinary),
+    Column("text", _Bytes),
+    Column("error", _Bytes),
     Column("credits", Double),
     Column("chat", Text),
     Column("scope", Text),
