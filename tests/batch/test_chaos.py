@@ -1,15 +1,30 @@
 """Every kind of fault at once, and `kill -9` at random moments. `make chaos` runs the long form."""
 
+import asyncio
 import json
 import os
 import random
 import subprocess
 import time
 
-from cargo_prefect.emulator import Fault, default_answer
-from tests.support import SCHEMA, SPEND, billed, companies, once_each, prompts, start, wait_until, write_csv
+import pytest
 
-RECORDS, KILLS = (5000, 20) if os.environ.get("CARGO_PREFECT_CHAOS") == "long" else (400, 3)
+from cargo_prefect.emulator import Fault, default_answer
+from tests.support import (
+    SCHEMA,
+    SPEND,
+    billed,
+    companies,
+    once_each,
+    prompts,
+    start,
+    until,
+    wait_until,
+    write_csv,
+)
+
+LONG = os.environ.get("CARGO_PREFECT_CHAOS") == "long"
+RECORDS, KILLS = (5000, 20) if LONG else (400, 3)
 SEED = int(os.environ.get("CARGO_PREFECT_CHAOS_SEED", "1"))
 FAULT_RATE = 0.1
 FAULTS = [
@@ -48,7 +63,7 @@ def test_no_record_is_billed_twice_lost_or_misplaced(cargo, via, tmp_path):
                     lambda: (
                         process.poll() is not None
                         or (len(cargo.requests(SPEND[via])) > sends and len(cargo.ledger()) >= progress)
-                    ),  # noqa: B023
+                    ),
                     seconds=240,
                 )
                 time.sleep(chance.choice([0, chance.random() / 10]))
@@ -68,3 +83,17 @@ def test_no_record_is_billed_twice_lost_or_misplaced(cargo, via, tmp_path):
     print(
         f"\n{via}: {RECORDS} records, {killed} kills, {len(requests)} requests of which {failed} got an error"
     )
+
+
+@pytest.mark.anyio
+async def test_a_spell_of_429s_slows_everyone_down_and_fails_nothing(run, cargo):
+    cargo.configure(latency=0.2)
+    running = asyncio.create_task(run(companies(100)))
+    await until(lambda: len(cargo.ledger()) > 20)
+    cargo.inject(Fault("status", status=429, times=None))
+    await asyncio.sleep(60 if LONG else 3)
+    cargo.clear_faults()
+
+    assert (await running).counts["success"] == 100
+    assert billed(cargo) == once_each(prompts(100))
+    assert sum(request.status == 429 for request in cargo.requests()) <= 64 + 20

@@ -108,18 +108,6 @@ async def test_the_token_never_reaches_the_download_host(run, cargo):
     assert {request.authorized for request in cargo.requests("GET download")} == {False}
 
 
-async def test_a_spell_of_429s_slows_everyone_down_and_fails_nothing(run, cargo):
-    cargo.configure(latency=0.2)
-    running = asyncio.create_task(run(companies(100)))
-    await until(lambda: len(cargo.ledger()) > 20)
-    cargo.inject(Fault("status", status=429, times=None))
-    await asyncio.sleep(3)
-    cargo.clear_faults()
-
-    assert_all_answered_once(await running, cargo, 100)
-    assert sum(request.status == 429 for request in cargo.requests()) <= 64 + 10
-
-
 async def test_a_long_outage_ends_in_a_stop_that_resumes(run, stopped, client, cargo, via, tmp_path):
     cargo.configure(latency=0.3)
     client.patience = 0.5

@@ -275,6 +275,17 @@ def test_a_saved_agent_block_asks_and_runs_batches(cargo):
     assert pipeline() == (default_answer("Hello"), 2)
 
 
+def test_blocks_as_the_first_release_saved_them_still_open():
+    stored = {"api_token": "token", "base_url": "http://127.0.0.1:9", "workspace_uuid": None}
+    block = CargoAgent.model_validate({"credentials": stored, "agent": "Scorer"})
+
+    assert (block.credentials.api_token.get_secret_value(), block.agent) == ("token", "Scorer")
+    assert [each.get_block_type_slug() for each in (block, block.credentials)] == [
+        "cargo-agent",
+        "cargo-credentials",
+    ]
+
+
 def test_blocks_hide_the_token_and_refuse_a_misspelt_field(cargo_emulator, cargo, monkeypatch):
     agent = CargoAgent(credentials=cargo, agent="Scorer")
     assert cargo_emulator.token not in f"{agent!r} {agent} {agent.model_dump_json()}"
