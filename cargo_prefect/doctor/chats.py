@@ -58,7 +58,7 @@ async def free_chats(lab: Lab) -> str:
     "assumption",
     "chat-without-agent",
     "A chat can be created with no agent.",
-    "Loud. A send to an existing chat fails before it spends.",
+    "Loud. A send to an existing chat fails before it spends, and stopping a heartbeat monitor fails.",
     needs="agent",
 )
 async def chat_without_agent(lab: Lab) -> str:
