@@ -110,8 +110,8 @@ async def listed_at_once(lab: Lab) -> str:
     "assumption",
     "names-stay",
     "A chat keeps its name once it has been answered.",
-    "Unnoticed, and costs money. A retried task, or a run with another journal, "
-    "finds nothing and pays again.",
+    "Unnoticed, and costs money. A retried task, or a run with another journal, finds nothing and pays "
+    "again. A heartbeat monitor opens one more spending chat at each look.",
     needs="answer",
 )
 async def names_stay(lab: Lab) -> str:
