@@ -110,16 +110,26 @@ def _find(given: str, name: str | None, base_dir: Path | None, folders: list[str
         raise InputError(f"The knowledge file {start} is empty.")
     else:
         return [(_flatten(label if "." in label else label + start.suffix), start)]
-    found = []
+    found, real_start = [], start.resolve()
     for path in paths:
         inner = path.relative_to(start)
-        if not any(map(_CLUTTER.fullmatch, inner.parts)) and path.is_file() and path.stat().st_size:
+        if any(map(_CLUTTER.fullmatch, inner.parts)) or not path.is_file() or not path.stat().st_size:
+            continue
+        if not _leads_to_hidden(path, real_start):
             found.append((_flatten(f"{label}/{inner.as_posix()}"), path))
             if len(found) > MAX_FILES:
                 raise InputError(f"The knowledge {given!r} holds more than {MAX_FILES:,} files.")
     if not found:
         raise InputError(f"The knowledge {given!r} matches no file with content under {start.absolute()}.")
     return sorted(found)
+
+
+def _leads_to_hidden(path: Path, real_start: Path) -> bool:
+    """Whether a link gives a hidden file a plain name. What is above the chosen folder does not count."""
+    real = path.resolve()
+    beyond = (step.name for step in (real, *real.parents) if not real_start.is_relative_to(step))
+    # Kubernetes mounts each file of a volume as a link into a folder such as `..2025_01_31`.
+    return any(name.startswith(".") and not name.startswith("..") for name in beyond)
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:

@@ -130,3 +130,13 @@ async def test_a_file_over_the_limit_is_refused_unread(client, write, writes):
     with pytest.raises(InputError, match="limit of 100 MB"):
         await apply(client, "big.pdf")
     assert writes() == []
+
+
+@pytest.mark.parametrize("source", [".app/docs", ".app/docs/**/*"])
+async def test_a_link_does_not_bring_in_a_hidden_file(client, folder, write, known, source):
+    write(".app/.env", "PRIVATE"), write(".app/.git/config", "PRIVATE")
+    write(".app/shared/a.md", "Shared"), write(".app/docs/..data/b.md", "Mounted")
+    links = {"env.txt": "../.env", "repo": "../.git", "shared": "../shared", "b.md": "..data/b.md"}
+    for name, target in links.items():
+        (folder / ".app/docs" / name).symlink_to(target)
+    assert await known(await apply(client, source)) == ["Mounted", "Shared"]
