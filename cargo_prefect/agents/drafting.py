@@ -50,7 +50,7 @@ async def create_agent_from_template(
         name = (await client.get_template(slug)).name
     work = Work(client, AgentSpec(name=name, template=slug, **overrides), resolve_block)
     await work.survey(onto_draft=True)
-    if work.state.live and not force:
+    if not force:
         overwritten = [key for key in work.changed if key != "resources" or "resources" in overrides]
         refuse(name, edits(work.state, work.wanted, overwritten))
     agent = await work.prepare(settle, index_timeout, on_event)

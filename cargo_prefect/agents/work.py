@@ -66,7 +66,8 @@ class Work:
         if self.agent:
             await self.state.read(self.agent.uuid, draft=onto_draft)
         template = await read_template(self.client, spec.template) if spec.template else None
-        if template and self.state.live:
+        started = onto_draft and "systemPrompt" in differing(self.state.settled(), self.state.drafted())
+        if template and (self.state.live or started):
             if spec.prompt() is None and template.get("systemPrompt") != self.base.get("systemPrompt"):
                 self._notes.append(
                     f"The live prompt is not that of {spec.template}; a template only starts a new agent."

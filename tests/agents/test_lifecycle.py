@@ -258,3 +258,15 @@ async def test_a_draft_that_a_deploy_leaves_behind_is_not_taken_for_edits(client
     monkeypatch.setattr(client, "request", leave_the_draft_as_it_was)
     await apply_agent(client, AgentSpec(name="Scorer", system_prompt="Two"))
     assert (await plan_agent(client, AgentSpec(name="Scorer", system_prompt="Three"))).conflicts == []
+
+
+async def test_a_repeated_template_spares_the_edits_to_an_agent_that_was_never_deployed(client, writes):
+    agent = await create_agent_from_template(client, "master_agent", name="Scout")
+    await client.update_draft(agent, system_prompt="Mine", capabilities=[])
+    writes()
+    await create_agent_from_template(client, "master_agent", name="Scout")
+    with pytest.raises(DraftConflictError, match="system_prompt"):
+        await create_agent_from_template(client, "master_agent", name="Scout", system_prompt="Go")
+    assert writes() == []
+    await create_agent_from_template(client, "master_agent", name="Scout", system_prompt="Go", force=True)
+    assert (await client.get_draft(agent)).system_prompt == "Go"
