@@ -1,6 +1,7 @@
 """Planning a spec, and applying it."""
 
 import os
+from contextlib import nullcontext
 
 from cargo_prefect.agents.events import Deployed, OnEvent, Plan, emit
 from cargo_prefect.agents.gate import GateRun, delete_gate_chats
@@ -10,7 +11,7 @@ from cargo_prefect.agents.state import refuse
 from cargo_prefect.agents.work import Work
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import GateError, InputError
+from cargo_prefect.api.errors import InputError
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.reveal import BlockResolver
 
@@ -43,19 +44,15 @@ async def apply_agent(
         refuse(plan.agent_name, plan.conflicts)
     runs_gate = gate is not None and plan.deploys
     if work.agent and not runs_gate and (gate or (work.state.live or {}).get("heartbeat")):
-        await delete_gate_chats(client, work.agent)  # Left by a process that was killed.
+        await delete_gate_chats(client, work.agent)  # Left by an apply that was interrupted.
     agent = await work.prepare(settle, index_timeout, on_event)
-    if gate and runs_gate:
-        report = await gate.run(client, agent, work.state, work.wanted, settle)
-        await emit(on_event, report)
-        if not report.passed:
-            failed = ", ".join(case.name for case in report.cases if not case.passed)
-            summary = str(report).splitlines()[0]
-            raise GateError(f"{summary} Nothing was deployed. Failed: {failed}.", report=report)
     if plan.deploys:
-        description = work.description(plan)
-        agent = await work.state.go_live(agent, work.wanted, description, force=force, settle=settle)
-        await emit(on_event, Deployed(agent=agent, changes=plan.changes))
+        async with (
+            gate.passed(client, agent, work.state, work.wanted, settle, on_event) if gate else nullcontext()
+        ):
+            description = work.description(plan)
+            agent = await work.state.go_live(agent, work.wanted, description, force=force, settle=settle)
+            await emit(on_event, Deployed(agent=agent, changes=plan.changes))
     return await work.update_profile(agent, settle)
 
 

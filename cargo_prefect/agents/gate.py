@@ -1,22 +1,30 @@
 """Testing a candidate release through per-message overrides, while the old one keeps serving.
 
-Each case has a chat of its own, and all those chats have one name. So one look finds whatever a killed
-process left behind: answers that need not be paid for again, and chats whose heartbeat must be ended.
+Each case has a chat of its own, and all those chats have one name. So one look finds whatever an
+interrupted apply left: answers that need not be paid for again, and chats whose heartbeat must be ended.
 """
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 
 from cargo_prefect.agents.cases import Judge
 from cargo_prefect.agents.diff import differing
-from cargo_prefect.agents.events import CaseResult, GateReport
+from cargo_prefect.agents.events import CaseResult, GateReport, OnEvent, emit
 from cargo_prefect.agents.spec import OUTPUT_SLUG, AgentSpec, Case, Gate, listed
 from cargo_prefect.agents.state import State
 from cargo_prefect.agents.together import each
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import CargoError, InputError, ReplyError, ReplyTimeoutError, UnavailableError
+from cargo_prefect.api.errors import (
+    CargoError,
+    GateError,
+    InputError,
+    ReplyError,
+    ReplyTimeoutError,
+    UnavailableError,
+)
 from cargo_prefect.api.messages import Message
 from cargo_prefect.api.once import create_once
 from cargo_prefect.api.prompts import render
@@ -35,7 +43,7 @@ Exchange = tuple[Message, Message | None]
 
 
 class GateRun:
-    """Checks the cases when it is made, and spends only in `run`."""
+    """Checks the cases when it is made, and spends only in `passed`."""
 
     def __init__(self, spec: AgentSpec, base: JSON, wanted: JSON) -> None:
         self._gate = Gate.of(spec.gate)
@@ -48,13 +56,48 @@ class GateRun:
                 "repository. Set the gate's `actions` to true, or remove the gate."
             )
 
-    async def run(
-        self, client: CargoClient, agent: Agent, state: State, wanted: JSON, settle: float
+    @contextlib.asynccontextmanager
+    async def passed(
+        self,
+        client: CargoClient,
+        agent: Agent,
+        state: State,
+        wanted: JSON,
+        settle: float,
+        on_event: OnEvent | None,
+    ) -> AsyncIterator[None]:
+        """Enters only if the candidate passes.
+
+        The chats are the only record of the answers, so they outlast a fault in the gate or in the deploy,
+        for the next apply to find. Not where a heartbeat could keep them spending.
+        """
+        release = state.live or state.draft or {}
+        beats = bool(release.get("heartbeat") or wanted["heartbeat"])
+        opened: list[str] = []
+        delete = True
+        try:
+            report = await self._run(client, agent, release, wanted, settle, opened)
+            await emit(on_event, report)
+            if not report.passed:
+                failed = ", ".join(case.name for case in report.cases if not case.passed)
+                summary = str(report).splitlines()[0]
+                raise GateError(f"{summary} Nothing was deployed. Failed: {failed}.", report=report)
+            if not beats:
+                yield
+        except CargoError as error:
+            delete = beats or isinstance(error, GateError)
+            raise
+        finally:
+            if delete:
+                await asyncio.shield(delete_gate_chats(client, agent, opened))
+        if beats:
+            yield
+
+    async def _run(
+        self, client: CargoClient, agent: Agent, release: JSON, wanted: JSON, settle: float, opened: list[str]
     ) -> GateReport:
         overrides = await self._overrides(client, wanted)
-        release = state.live or state.draft or {}
         paid = await _paid_for(client, agent, overrides)
-        opened: list[str] = []
 
         async def send(prompt: str) -> Exchange:
             chat = await client.create_chat(
@@ -72,7 +115,7 @@ class GateRun:
             )
 
         async def run_case(judge: Judge) -> CaseResult:
-            question, reply = paid.pop(judge.prompt) if judge.prompt in paid else await send(judge.prompt)
+            question, reply = paid[judge.prompt].pop() if paid.get(judge.prompt) else await send(judge.prompt)
             handle = MessageHandle(
                 agent_name=agent.name,
                 chat_uuid=question.chat_uuid,
@@ -95,10 +138,7 @@ class GateRun:
             failure = await judge.failure(answer)
             return CaseResult(name=judge.name, failure=failure, answer=answer.text, credits=answer.credits)
 
-        try:
-            results = await each(run_case, self._judges)
-        finally:
-            await asyncio.shield(delete_gate_chats(client, agent, opened))
+        results = await each(run_case, self._judges)
         return GateReport(agent_name=agent.name, cases=results, pass_rate=self._gate.pass_rate)
 
     async def _overrides(self, client: CargoClient, wanted: JSON) -> JSON:
@@ -132,15 +172,16 @@ async def _exchange_in(client: CargoClient, chat_uuid: str) -> Exchange | None:
     return (messages[0], next((m for m in messages if m.type == "assistant"), None)) if messages else None
 
 
-async def _paid_for(client: CargoClient, agent: Agent, overrides: JSON) -> dict[str, Exchange]:
-    """By prompt, what a killed run has already asked of this same candidate."""
-    paid, asked = {}, mask(overrides)
+async def _paid_for(client: CargoClient, agent: Agent, overrides: JSON) -> dict[str, list[Exchange]]:
+    """By prompt, what an interrupted apply has already asked of this same candidate."""
+    paid: dict[str, list[Exchange]] = {}
+    asked = mask(overrides)
     for chat in await client.list_chats(agent, name=CHAT_NAME):
         exchange = await _exchange_in(client, chat.uuid)
         if exchange and (reply := exchange[1]) and (reply.status == "success" or not reply.is_final):
             used = reply.to_json()
             if not differing({key: used.get(key) for key in asked}, asked):
-                paid[exchange[0].text] = exchange
+                paid.setdefault(exchange[0].text, []).append(exchange)
     return paid
 
 

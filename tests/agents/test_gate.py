@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from cargo_prefect.agents import AgentSpec, apply_agent
-from cargo_prefect.api.errors import DraftConflictError, GateError, OutOfCreditsError
-from cargo_prefect.emulator import Answer
+from cargo_prefect.api.errors import CargoError, DraftConflictError, GateError, OutOfCreditsError
+from cargo_prefect.emulator import Answer, Fault
 
 pytestmark = pytest.mark.anyio
 
@@ -103,6 +103,8 @@ async def test_no_credits_is_not_a_failed_case(client, cargo_emulator):
     cargo_emulator.configure(credits=0)
     with pytest.raises(OutOfCreditsError):
         await apply_agent(client, AgentSpec(name="S", gate=[CASE]))
+    cargo_emulator.configure(credits=10, responder=lambda question: "yes")
+    assert (await apply_agent(client, AgentSpec(name="S", gate=[CASE]))).deployed_release
     assert await client.list_chats() == []
 
 
@@ -153,3 +155,26 @@ async def test_what_someone_does_during_the_gate_is_not_overwritten(
     with pytest.raises(DraftConflictError):
         await apply_agent(client, AgentSpec(name="S", max_steps=2, gate=[{"prompt": "Hi", "check": meddle}]))
     assert (await client.get_draft("S")).system_prompt == "Theirs"
+
+
+FAULTY = ["GET ai/messages/{uuid}", "POST ai/releases/draft/deploy"]
+
+
+@pytest.mark.parametrize("route", FAULTY)
+async def test_a_fault_does_not_make_the_next_apply_pay_again(client, cargo_emulator, questions, route):
+    spec = AgentSpec(name="S", gate=[CASE] * 3)
+    cargo_emulator.inject(Fault("status", route, status=403))
+    with pytest.raises(CargoError):
+        await apply_agent(client, spec)
+    assert (await apply_agent(client, spec)).deployed_release
+    assert (len(cargo_emulator.ledger()), await client.list_chats()) == (3, [])
+
+
+@pytest.mark.parametrize("route", FAULTY)
+async def test_a_fault_leaves_no_chat_with_a_heartbeat(client, cargo_emulator, questions, route):
+    cargo_emulator.add_agent("S", heartbeat=HEARTBEAT)
+    cargo_emulator.inject(Fault("status", route, status=403))
+    with pytest.raises(CargoError):
+        await apply_agent(client, AgentSpec(name="S", heartbeat=None, gate=[CASE]))
+    cargo_emulator.advance(3600)
+    assert len(cargo_emulator.ledger()) == 1

@@ -25,6 +25,7 @@ UPLOAD = "PUT content/objects/{path}"
 DRAFT = "PUT ai/releases/draft/update"
 DEPLOY = "POST ai/releases/draft/deploy"
 GATE = ["POST ai/chats", "POST ai/messages", "DELETE ai/chats/{uuid}"]
+PASSED = [*GATE[:2], DEPLOY, GATE[2]]
 
 SPEC = """
 name: Scorer
@@ -50,26 +51,26 @@ async def test_one_spec_through_its_whole_life(client, write, writes, known):
         return await apply_agent(client, write("a.yaml", SPEC.format(prompt=prompt)), on_event=events.append)
 
     created = await apply("Score.")
-    assert writes() == [CREATE, UPLOAD, UPLOAD, *GATE, DEPLOY]
+    assert writes() == [CREATE, UPLOAD, UPLOAD, *PASSED]
     assert [type(event) for event in events] == [Plan, GateReport, Deployed]
 
     assert (await apply("Score.")).deployed_release.uuid == created.deployed_release.uuid
     assert writes() == []
 
     assert (await apply("Score well.")).deployed_release.system_prompt == "Score well."
-    assert writes() == [*GATE, DEPLOY]
+    assert writes() == [*PASSED]
 
     first_knowledge = (await client.get_agent("Scorer")).deployed_release
     write("docs/profile.md", "Profile two")
     agent = await apply("Score well.")
-    assert writes() == [UPLOAD, *GATE, DEPLOY]
+    assert writes() == [UPLOAD, *PASSED]
     assert [change.field for change in events[0].changes] == ["knowledge.docs__profile.md"]
 
     await client.update_draft(agent, temperature=0.9, max_steps=3)
     await client.deploy_draft(agent, description="By hand")
     writes()
     healed = (await apply("Score well.")).deployed_release
-    assert writes() == [*GATE, DEPLOY]
+    assert writes() == [*PASSED]
     assert "~ temperature: 0.9 -> 0.1" in str(events[0])
     assert (healed.temperature, healed.max_steps) == (0.1, 3)
 
