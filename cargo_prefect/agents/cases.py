@@ -49,6 +49,8 @@ class Judge:
         try:
             verdict = self._check(reply)
             verdict = await verdict if inspect.isawaitable(verdict) else verdict
+            if isinstance(verdict, (tuple, list)) and any(item is False for item in verdict):
+                return f"the check returned {verdict!r:.200}"
             # None fails: `re.search` returns it for no match, and so does a check that forgets to return.
             return None if verdict else f"the check returned {verdict!r}"
         except Exception as error:

@@ -178,3 +178,9 @@ async def test_a_fault_leaves_no_chat_with_a_heartbeat(client, cargo_emulator, q
         await apply_agent(client, AgentSpec(name="S", heartbeat=None, gate=[CASE]))
     cargo_emulator.advance(3600)
     assert len(cargo_emulator.ledger()) == 1
+
+
+@pytest.mark.parametrize("verdict", [(False, "too long"), [True, False]])
+async def test_a_false_inside_a_checks_verdict_fails_the_case(client, questions, verdict):
+    with pytest.raises(GateError, match="0 of 1"):
+        await apply_agent(client, AgentSpec(name="S", gate=[{"prompt": "Hi", "check": lambda _: verdict}]))
