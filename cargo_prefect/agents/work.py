@@ -35,8 +35,10 @@ from cargo_prefect.api.agents import Agent, agent_named
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.api.parts import McpClient, as_secret
 from cargo_prefect.api.prompts import render
 from cargo_prefect.api.reveal import BlockResolver
+from cargo_prefect.api.secrets import MASK
 from cargo_prefect.api.templates import read_template
 
 SIGNATURE = "cargo-prefect"
@@ -231,7 +233,20 @@ class Work:
         if sides[0].get("outputFolder") != sides[1].get("outputFolder"):
             for side in sides:
                 side["resources"] = with_resource(side["resources"], OUTPUT_SLUG, None)
-        return diff(*sides, same_secrets=self._same_secrets) + knowledge
+        changes = diff(*sides, same_secrets=self._same_secrets)
+        for client in listed(McpClient, self.spec.mcp_clients):
+            if as_secret(client.url):
+                _hide_url(changes, f"mcp_clients.{client.name}")
+        return changes + knowledge
+
+
+def _hide_url(changes: list[Change], field: str) -> None:
+    """Masking leaves a url's host and plain words, but one that was given as a secret is hidden whole."""
+    for change in changes:
+        if change.field == f"{field}.url":
+            change.old, change.new = change.old and MASK, MASK
+        elif change.field == field:
+            change.new = change.new | {"url": MASK}
 
 
 def _as_seen(name: str) -> str:

@@ -12,8 +12,10 @@ _SECRET_KEYS = frozenset(
 )
 # Users' and agents' own data, where those key names mean nothing.
 _USER_DATA_KEYS = frozenset({"jsonSchema", "parts", "records"})
-# An MCP server's address often carries its key: as a password, as a long step of the path, or in the query.
-_URL_SECRET = re.compile(rf"(?<=://)[^/@]+(?=@)|(?<=[^/]/)(?:[^/?]{{20,}}|{MASK})|(?<=\?).+")
+# An MCP server's address often carries its key: as a password, in the query, or as a step of the path
+# that is long or does not read as a word.
+_KEY_STEP = r"[^/?]{20,}|(?=[^/?]*[0-9A-Z])[^/?]{6,}"
+_URL_SECRET = re.compile(rf"(?<=://)[^/@]+(?=@)|(?<=[^/]/)(?:{_KEY_STEP}|{MASK})|(?<=\?).+")
 
 
 def mask(value: Any) -> Any:

@@ -231,3 +231,15 @@ async def test_a_login_does_not_follow_a_changed_url(client):
         client, AgentSpec(name="Scorer", mcp_clients={"name": "Docs", "url": "https://b.test"})
     )
     assert agent.deployed_release.mcp_clients[0]["authentication"] is None
+
+
+async def test_a_secret_url_is_not_in_a_plan_and_its_short_key_is_not_in_a_result(client):
+    for key in ("k9Xw2pQ7", "k9Xw2pQ8"):
+        url = SecretStr(f"https://private.test/s/{key}/mcp")
+        spec = AgentSpec(name="S", mcp_clients={"name": "M", "url": url})
+        plan = await plan_agent(client, spec)
+        assert "mcp_clients.M" in str(plan)
+        assert b"private.test" not in pickle.dumps(plan)
+        agent = await apply_agent(client, spec)
+        assert b"k9X" not in pickle.dumps([plan, agent])
+        assert key in str(await read_deployed(client, agent.uuid))
