@@ -1,10 +1,7 @@
 """Building an agent's draft step by step. Repeating a step writes nothing."""
 
-import asyncio
-import contextlib
 import os
-import threading
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cargo_prefect.agents.diff import differing
@@ -13,6 +10,7 @@ from cargo_prefect.agents.knowledge import INDEX_TIMEOUT, KnowledgeSync, check_o
 from cargo_prefect.agents.shelf import Shelf
 from cargo_prefect.agents.spec import KNOWLEDGE_SLUG, AgentSpec, Knowledge, listed
 from cargo_prefect.agents.state import edits, refuse
+from cargo_prefect.agents.together import turn
 from cargo_prefect.agents.work import Work
 from cargo_prefect.api.agents import Agent, AgentRef
 from cargo_prefect.api.client import CargoClient
@@ -23,8 +21,6 @@ from cargo_prefect.api.reveal import BlockResolver
 from cargo_prefect.api.templates import Template
 
 Source = str | os.PathLike[str] | Knowledge | Mapping[str, Any]
-
-_locks: dict[str, threading.Lock] = {}
 
 
 async def create_agent_from_template(
@@ -80,22 +76,10 @@ async def attach_knowledge(
     await check_overlap(shelf, with_resource(resources, KNOWLEDGE_SLUG, sync.resource()))
     await sync.store(found.uuid, index_timeout, on_event)
     # An update replaces the whole list, so keep what others attached while Cargo was indexing.
-    async with _turn(found.uuid):
+    async with turn(found.uuid):
         resources = (await read_draft(client, found.uuid))["resources"]
         await sync.compare(found.uuid, resources)
         attached = with_resource(resources, KNOWLEDGE_SLUG, sync.resource())
         if differing({"resources": resources}, {"resources": attached}):
             await write_draft(client, found.uuid, {"resources": attached})
     return found
-
-
-@contextlib.asynccontextmanager
-async def _turn(agent_uuid: str) -> AsyncIterator[None]:
-    """Mapped tasks each have their own event loop, so they can only share a thread's lock."""
-    lock = _locks.setdefault(agent_uuid, threading.Lock())
-    while not lock.acquire(blocking=False):
-        await asyncio.sleep(0.02)
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,13 +1,17 @@
-"""Running a few requests at once."""
+"""Running a few requests at once, and taking turns at one agent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 AT_ONCE = 8
+
+_locks: dict[str, threading.Lock] = {}
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
@@ -25,3 +29,15 @@ async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def turn(agent: str) -> AsyncIterator[None]:
+    """Mapped tasks each have their own event loop, so they can only share a thread's lock."""
+    lock = _locks.setdefault(agent, threading.Lock())
+    while not lock.acquire(blocking=False):
+        await asyncio.sleep(0.02)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import pytest
 
@@ -188,7 +189,14 @@ async def test_an_interrupted_apply_completes_on_the_next_run(client, cargo_emul
     assert len(await client.list_releases("Scorer", statuses=["deployed", "archived"])) == 1
 
 
-async def test_two_applies_at_once_leave_one_agent(client):
+async def test_applies_in_one_process_share_one_gate_and_one_release(client, questions, writes):
+    spec = AgentSpec(name="Scorer", gate=[{"prompt": "Hi", "contains": "yes"}])
+    await asyncio.gather(*(apply_agent(client, spec) for _ in "abc"))
+    assert writes() == [CREATE, *PASSED]
+
+
+async def test_two_applies_that_share_no_lock_leave_one_agent(client, monkeypatch):
+    monkeypatch.setattr("cargo_prefect.agents.apply.turn", contextlib.nullcontext)
     await asyncio.gather(
         *(apply_agent(client, AgentSpec(name="Scorer")) for _ in "ab"), return_exceptions=True
     )
