@@ -42,6 +42,8 @@ class Chats(Agents):
         chat = await self._one(Chat, "chat", "POST", "ai/chats", body=body, safe=repeatable)
         if chat.credits_used_count:
             raise ProtocolError(f"Cargo charged {chat.credits_used_count:g} credits for an empty chat.")
+        if name and chat.name != name.strip() and chat.name != name:
+            raise ProtocolError("Cargo changed a new chat's name, so a retry could not find the chat again.")
         return chat
 
     async def get_chat(self, uuid: str) -> Chat:

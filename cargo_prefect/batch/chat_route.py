@@ -216,7 +216,7 @@ class ChatRoute(Route):
             return
         elif flight.payer:
             try:
-                check_release(reply, flight.payer.release)
+                check_release(reply.release_uuid, flight.payer.release)
             except ProtocolError as wrong:
                 status, error = "error", str(wrong)
                 run.stop("error", error)

@@ -17,7 +17,7 @@ NONCE_COLUMN = "cargoPrefectChunk"
 
 Verdict = Literal["ours", "not ours", "too early", "cannot tell"]
 
-_CLOCK_MARGIN = 5.0
+CLOCK_MARGIN = 5.0
 _FEW_MISSING = 100
 _SHORT_LAG = 5.0
 
@@ -36,7 +36,7 @@ class Search:
         assert first.payer
         assert first.chunk
         self._client, self._agent, self._nonce = client, first.payer.agent, first.chunk
-        self._since = (first.sent_at or 0) - _CLOCK_MARGIN
+        self._since = (first.sent_at or 0) - CLOCK_MARGIN
         self._key_of, self._keys = keyer(first.payer.salt), {flight.key for flight in flights}
         self._verdicts: dict[str, Verdict] = {}
 
@@ -51,6 +51,17 @@ class Search:
             doubts.add(self._verdicts[batch.uuid])
         order: tuple[Verdict, ...] = ("too early", "cannot tell")
         return next((verdict for verdict in order if verdict in doubts), "not ours"), None
+
+    async def would_find(self, batch: Batch, settle: float) -> bool:
+        """Whether a batch that is known to be ours is among those that a search examines."""
+        started = time.monotonic()
+        while True:
+            waited = time.monotonic() - started
+            if any(candidate.uuid == batch.uuid for candidate in await self._candidates()):
+                return True
+            if waited >= settle:
+                return False
+            await asyncio.sleep(2 * batch_poll_pause(waited))
 
     async def _candidates(self) -> list[Batch]:
         """The list has no date filter. It is left early only once it has shown itself to be newest first."""
@@ -131,6 +142,13 @@ async def read_runs(
 def answer_text(answer: Any, quote_strings: bool) -> str:
     """The answer as the chat route would have stored it, so that both routes read it the same way."""
     return answer if isinstance(answer, str) and not quote_strings else json.dumps(answer, ensure_ascii=False)
+
+
+async def answering_release(client: CargoClient, batch: Batch) -> str | None:
+    """The release that the batch's first run names, if it names one."""
+    run = await anext(client.iter_runs(batch), None)
+    named = (step.get("nodeReleaseUuid") for step in (run.executions if run else ()))
+    return next((release for release in named if release), None)
 
 
 async def total_leaves_out_fee(client: CargoClient, batch: Batch) -> bool:

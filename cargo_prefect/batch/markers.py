@@ -6,6 +6,7 @@ chat is named for its job, key and run. From these names the journal can be rebu
 """
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,14 +17,16 @@ import sqlalchemy as sa
 from cargo_prefect.api.base import payload
 from cargo_prefect.api.chats import Chat
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import JournalError
+from cargo_prefect.api.errors import JournalError, ProtocolError
 from cargo_prefect.batch.budget import Books
 from cargo_prefect.batch.database import jobs, runs
 from cargo_prefect.batch.desk import Desk
 from cargo_prefect.batch.entries import Answer, Payer
+from cargo_prefect.batch.evidence import CLOCK_MARGIN
 from cargo_prefect.batch.journal import Job
 from cargo_prefect.batch.request import BatchRequest
 from cargo_prefect.chat.handle import digest
+from cargo_prefect.chat.wait import poll_pause
 
 
 class Names:
@@ -94,15 +97,38 @@ class Markers:
                 self._scan = await self._look()
                 continue
             target = {"agent_uuid": payer.agent, "release_uuid": payer.release}
-            await client.create_chat(self.names.marker, **target, harness=None, repeatable=True)
+            began = client.now()
+            marker = await client.create_chat(self.names.marker, **target, harness=None, repeatable=True)
+            if not began - CLOCK_MARGIN < marker.created_at.timestamp() < client.now() + CLOCK_MARGIN:
+                raise ProtocolError(
+                    "Cargo's timestamps disagree with its Date header, or with this machine's clock, so "
+                    "a lost request could not be looked up. Nothing was sent. Run `cargo-prefect doctor`."
+                )
             name = self.names.note(payer.id, self._request.via, scope, settings, generation)
             note = await client.create_chat(name, **target, harness=None, repeatable=True)
+            await self._until_listed(marker)
             # Of two runs that start together, the later note sees the earlier one and gives way.
             self._scan = await self._look(note)
             if self._quiet_in(self._scan.active_at) <= 0:
                 self._refuse_lost_server_run()
                 await self._desk.do(self._mark_seen, self._scan.newest_marker)
                 return
+
+    async def _until_listed(self, marker: Chat) -> None:
+        """Once ours is listed, so is every marker that came before it."""
+        started = time.monotonic()
+        filters = payload(name=marker.name, created_after=_just_before(marker.created_at.timestamp()))
+        while True:
+            waited = time.monotonic() - started
+            async for chat in self._client.iter_chats(filters):
+                if chat.uuid == marker.uuid:
+                    return
+            if waited >= self._request.settle:
+                raise ProtocolError(
+                    "Cargo does not list a chat that it has just created, so another run's work could be "
+                    "missed. Nothing was sent. Run `cargo-prefect doctor`."
+                )
+            await asyncio.sleep(2 * poll_pause(waited))
 
     def _quiet_in(self, active_at: float) -> float:
         # Never less than the time between two looks, or two runs that start together could both go on.

@@ -13,6 +13,7 @@ from cargo_prefect.api.errors import (
     NotFoundError,
     OutcomeUnknownError,
     OutOfCreditsError,
+    ProtocolError,
     UnavailableError,
 )
 from cargo_prefect.api.secrets import scrub
@@ -20,6 +21,7 @@ from cargo_prefect.api.transport import means_out_of_credits
 from cargo_prefect.batch import evidence
 from cargo_prefect.batch.entries import Flight, Outcome, keyer
 from cargo_prefect.batch.route import OUT_OF_CREDITS, Route, Run
+from cargo_prefect.chat.send import check_release
 
 PILOT_SIZE = 10
 CHUNK_SIZE = 5000
@@ -28,6 +30,7 @@ CHUNK_CHARACTERS = 4_000_000
 _FIRST_WINDOW = 1000
 _SMALLEST_LEARNT_CHUNK = 50
 _CANCEL_GRACE = 120.0
+_NOT_LISTED = "Cargo does not list the pilot's batch, so a lost one could be paid for twice. Use via='chat'."
 _STRANGE_PROMPT = "Cargo's batch ran with another prompt than the one that was sent. Use via='chat'."
 
 
@@ -213,6 +216,13 @@ class ServerRoute(Route):
         outcomes = [
             self._outcome(flight, rows.get(flight.key), batch, absent, timed_out) for flight in flights
         ]
+        try:
+            check_release(await evidence.answering_release(self.client, batch), payer.release)
+        except ProtocolError as wrong:
+            run.stop("error", str(wrong))
+            for outcome in outcomes:
+                if outcome.status == "answered":
+                    outcome.status, outcome.error = "error", str(wrong)
         billed = [outcome for outcome in outcomes if outcome.status not in ("no_credits", "refused")]
         for outcome in outcomes:
             outcome.cost = 0.0
@@ -231,6 +241,10 @@ class ServerRoute(Route):
             self._answered += sum(outcome.status == "answered" for outcome in outcomes)
         else:
             await run.commits.save([]).wait()  # An answer is stored before it is parsed.
+            if self.queue and not await evidence.Search(self.client, flights).would_find(
+                batch, run.request.settle
+            ):
+                run.stop("error", _NOT_LISTED)
             self._tried += len(outcomes)
             texts = (outcome.text or "" for outcome in outcomes if outcome.status == "answered")
             self._answered = sum(run.policy.judge(text)[1] is None for text in texts)
@@ -263,9 +277,11 @@ class ServerRoute(Route):
     async def _cost(self, batch: Batch) -> float | None:
         if not batch.credits_used_count:
             return None if batch.runs_count else 0.0
-        if self._fee_is_extra is None and batch.runs_count <= 10 * PILOT_SIZE and batch.status == "success":
-            self._fee_is_extra = await evidence.total_leaves_out_fee(self.client, batch)
-        return batch.credits_used_count + (RECORD_FEE * batch.runs_count if self._fee_is_extra else 0)
+        if (is_extra := self._fee_is_extra) is None:
+            is_extra = await evidence.total_leaves_out_fee(self.client, batch)
+            if batch.status == "success":  # The runs of any other may not show all that they cost.
+                self._fee_is_extra = is_extra
+        return batch.credits_used_count + (RECORD_FEE * batch.runs_count if is_extra else 0)
 
 
 def _may_be_one_record_or_the_size(error: APIError) -> bool:

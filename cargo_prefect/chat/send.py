@@ -141,7 +141,7 @@ class _Send:
                 await asyncio.sleep(0.1)
             else:
                 if reply and marker.release_uuid and not self.chat:
-                    check_release(reply, marker.release_uuid)
+                    check_release(reply.release_uuid, marker.release_uuid)
                 return self._handle(marker, question, reply)
 
     async def _mark(self) -> Chat:
@@ -217,10 +217,10 @@ class _Send:
         )
 
 
-def check_release(reply: Message, release_uuid: str) -> None:
-    if reply.release_uuid not in (None, release_uuid):
+def check_release(answering: str | None, release_uuid: str) -> None:
+    if answering not in (None, release_uuid):
         raise ProtocolError(
-            f"Cargo answered from release {reply.release_uuid}, not from {release_uuid} as it was asked to. "
+            f"Cargo answered from release {answering}, not from {release_uuid} as it was asked to. "
             "The agent may have been deployed meanwhile; run again."
         )
 

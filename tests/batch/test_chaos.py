@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import time
+from functools import partial
 
 import pytest
 
@@ -54,18 +55,16 @@ def test_no_record_is_billed_twice_lost_or_misplaced(cargo, via, tmp_path):
         *("--output-schema", tmp_path / "schema.json", "--settle", 2, "--concurrency", 40),
     ]
 
+    def has_got_to(progress, process, earlier_sends):
+        is_sending = len(cargo.requests(SPEND[via])) > earlier_sends
+        return process.poll() is not None or (is_sending and len(cargo.ledger()) >= progress)
+
     killed = 0
     for progress in sorted(chance.sample(range(1, RECORDS * 9 // 10), KILLS)):
         sends = len(cargo.requests(SPEND[via]))
         with start(*arguments, stdout=subprocess.DEVNULL) as process:
             try:
-                wait_until(
-                    lambda: (
-                        process.poll() is not None
-                        or (len(cargo.requests(SPEND[via])) > sends and len(cargo.ledger()) >= progress)
-                    ),
-                    seconds=240,
-                )
+                wait_until(partial(has_got_to, progress, process, sends), seconds=240)
                 time.sleep(chance.choice([0, chance.random() / 10]))
                 killed += process.poll() is None
             finally:

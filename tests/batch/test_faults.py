@@ -182,6 +182,24 @@ async def test_a_failed_pilot_keeps_the_rest_from_being_sent(stopped, cargo, def
     assert (len(cargo.ledger()), result.counts["not_sent"], result.counts["success"]) == (10, 490, 0)
 
 
+@pytest.mark.parametrize(
+    ("defect", "cause", "paid"),
+    [
+        ({"chat_name_limit": 60}, "changed a new chat's name", 0),
+        ({"chat_listing_lag": 600}, "does not list a chat", 0),
+        ({"date_header_skew": 60, "date_header": True}, "timestamps disagree", 0),
+        ({"batch_listing_lag": 600}, "does not list the pilot", 10),
+    ],
+)
+async def test_a_cargo_on_which_lost_work_could_not_be_found_stops_the_run(
+    stopped, cargo, defect, cause, paid
+):
+    cargo.configure(quirks=Quirks.from_env(**defect))
+    await stopped(companies(50), cause, via="server")
+
+    assert len(cargo.ledger()) == paid
+
+
 async def test_chunks_shrink_to_cargos_size_limit(run, cargo):
     cargo.configure(quirks=Quirks.from_env(batch_size_limit=70))
 
@@ -196,9 +214,9 @@ async def test_a_refused_record_is_an_error_that_costs_nothing_and_is_tried_agai
     assert_all_answered_once(await run(companies(3)), cargo, 3)
 
 
-async def test_an_answer_from_another_release_is_no_success(stopped, cargo):
+async def test_an_answer_from_another_release_is_no_success(stopped, cargo, via):
     cargo.configure(quirks=Quirks.from_env(replies_from_other_release=True))
-    result = await stopped(companies(50), "release", concurrency=2)
+    result = await stopped(companies(50), "release", via=via, concurrency=2)
 
     assert result.counts["success"] == 0
     assert len(cargo.ledger()) < 10
