@@ -4,7 +4,7 @@ import os
 from contextlib import nullcontext
 
 from cargo_prefect.agents.events import Deployed, OnEvent, Plan, emit
-from cargo_prefect.agents.gate import GateRun, delete_gate_chats
+from cargo_prefect.agents.gate import GateRun, clear_up
 from cargo_prefect.agents.knowledge import INDEX_TIMEOUT
 from cargo_prefect.agents.spec import AgentSpec
 from cargo_prefect.agents.state import refuse
@@ -48,7 +48,7 @@ async def apply_agent(
             refuse(plan.agent_name, plan.conflicts)
         runs_gate = gate is not None and plan.deploys
         if work.agent and not runs_gate and (gate or (work.state.live or {}).get("heartbeat")):
-            await delete_gate_chats(client, work.agent)  # Left by an apply that was interrupted.
+            await clear_up(client, work.agent, work.state.live or {})
         agent = await work.prepare(settle, index_timeout, on_event)
         if plan.deploys:
             async with (

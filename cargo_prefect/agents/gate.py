@@ -35,6 +35,7 @@ from cargo_prefect.chat.wait import wait_for_reply
 
 CHAT_NAME = "cargo-prefect gate"
 
+_ABANDONED_AFTER = 3600.0
 _NOT_PER_MESSAGE = ("suggestedActions", "heartbeat", "evaluator", "harnessSlug")
 # Listed, not excluded, so that a capability that Cargo adds later is off too.
 _HARMLESS = ("webSearch", "documentationSearch", "fileSearch", "codeInterpreter", "sandbox", "context")
@@ -183,6 +184,14 @@ async def _paid_for(client: CargoClient, agent: Agent, overrides: JSON) -> dict[
             if not differing({key: used.get(key) for key in asked}, asked):
                 paid.setdefault(exchange[0].text, []).append(exchange)
     return paid
+
+
+async def clear_up(client: CargoClient, agent: Agent, live: JSON) -> None:
+    """Delete what an interrupted gate left. New chats may be those of a gate that is running elsewhere."""
+    chats = await client.list_chats(agent, name=CHAT_NAME)
+    beats = live.get("heartbeat") or any(chat.heartbeat for chat in chats)
+    if chats and (beats or client.now() - chats[-1].created_at.timestamp() > _ABANDONED_AFTER):
+        await delete_gate_chats(client, agent)
 
 
 async def delete_gate_chats(client: CargoClient, agent: Agent, known: list[str] | None = None) -> None:

@@ -184,3 +184,17 @@ async def test_a_fault_leaves_no_chat_with_a_heartbeat(client, cargo_emulator, q
 async def test_a_false_inside_a_checks_verdict_fails_the_case(client, questions, verdict):
     with pytest.raises(GateError, match="0 of 1"):
         await apply_agent(client, AgentSpec(name="S", gate=[{"prompt": "Hi", "check": lambda _: verdict}]))
+
+
+async def test_an_unchanged_apply_elsewhere_leaves_a_running_gate_alone(
+    client, cargo_emulator, questions, writes
+):
+    live = AgentSpec(name="S", max_steps=2, gate=[CASE])
+    agent = await apply_agent(client, live)
+    await client.create_chat("cargo-prefect gate", agent_uuid=agent.uuid)
+    writes()
+    await apply_agent(client, live)
+    assert writes() == []
+    cargo_emulator.advance(2 * 3600)
+    await apply_agent(client, live)
+    assert await client.list_chats() == []
