@@ -54,6 +54,8 @@ def _replace(value: Any, hide: Callable[[Any], str]) -> Any:
             copy[key] = _replace(item, hide)
         elif key == "url" and isinstance(item, str):
             copy[key] = _URL_SECRET.sub(lambda match: hide(match[0]), item)
+        elif key == "errorMessage" and isinstance(item, str):
+            copy[key] = scrub(item)
         elif key == "value" and (value.get("type") in ("secret", "encryption") or value.get("isSecret")):
             copy[key] = hide(item)
     return copy

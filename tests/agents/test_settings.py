@@ -6,6 +6,7 @@ from pydantic import BaseModel, SecretStr
 from cargo_prefect.agents import AgentSpec, apply_agent, deploy_agent, plan_agent, rollback_agent
 from cargo_prefect.api.drafts import LISTS, NULLABLE, read_deployed
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.emulator import Answer
 
 pytestmark = pytest.mark.anyio
 
@@ -243,3 +244,13 @@ async def test_a_secret_url_is_not_in_a_plan_and_its_short_key_is_not_in_a_resul
         agent = await apply_agent(client, spec)
         assert b"k9X" not in pickle.dumps([plan, agent])
         assert key in str(await read_deployed(client, agent.uuid))
+
+
+async def test_a_credential_that_a_failed_message_quotes_is_in_no_result(client, cargo_emulator):
+    error = "GET https://m.test/mcp?key=hunter2 with Bearer hunter2-token failed"
+    cargo_emulator.configure(responder=lambda question: Answer(error=error))
+    chat = await client.create_chat(agent_uuid=cargo_emulator.add_agent("S")["uuid"])
+    await client.post_message(chat.uuid, "Hi")
+    messages = await client.list_messages(chat.uuid)
+    assert messages[-1].error_message.endswith("failed")
+    assert b"hunter2" not in pickle.dumps([messages, await client.list_chats()])
