@@ -16,6 +16,7 @@ from cargo_prefect.agents.state import State
 from cargo_prefect.agents.together import each
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.base import JSON
+from cargo_prefect.api.chats import Chat
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import (
     CargoError,
@@ -168,6 +169,10 @@ def _read_only(resource: JSON) -> JSON:
     return plain if resource["kind"] == "file" else plain | {"isReadOnly": True}
 
 
+async def _gate_chats(client: CargoClient, agent: Agent) -> list[Chat]:
+    return [chat async for chat in client.iter_chats({"agentUuid": agent.uuid, "name": CHAT_NAME})]
+
+
 async def _exchange_in(client: CargoClient, chat_uuid: str) -> Exchange | None:
     messages = await client.list_messages(chat_uuid)
     return (messages[0], next((m for m in messages if m.type == "assistant"), None)) if messages else None
@@ -177,7 +182,7 @@ async def _paid_for(client: CargoClient, agent: Agent, overrides: JSON) -> dict[
     """By prompt, what an interrupted apply has already asked of this same candidate."""
     paid: dict[str, list[Exchange]] = {}
     asked = mask(overrides)
-    for chat in await client.list_chats(agent, name=CHAT_NAME):
+    for chat in await _gate_chats(client, agent):
         exchange = await _exchange_in(client, chat.uuid)
         if exchange and (reply := exchange[1]) and (reply.status == "success" or not reply.is_final):
             used = reply.to_json()
@@ -188,9 +193,10 @@ async def _paid_for(client: CargoClient, agent: Agent, overrides: JSON) -> dict[
 
 async def clear_up(client: CargoClient, agent: Agent, live: JSON) -> None:
     """Delete what an interrupted gate left. New chats may be those of a gate that is running elsewhere."""
-    chats = await client.list_chats(agent, name=CHAT_NAME)
+    chats = await _gate_chats(client, agent)
     beats = live.get("heartbeat") or any(chat.heartbeat for chat in chats)
-    if chats and (beats or client.now() - chats[-1].created_at.timestamp() > _ABANDONED_AFTER):
+    ages = (client.now() - chat.created_at.timestamp() for chat in chats)
+    if chats and (beats or min(ages) > _ABANDONED_AFTER):
         await delete_gate_chats(client, agent)
 
 
@@ -199,7 +205,7 @@ async def delete_gate_chats(client: CargoClient, agent: Agent, known: list[str] 
     uuids = set(known or ())
     # Whatever the look finds, the chats that are known must go.
     with contextlib.suppress(*([CargoError] if uuids else [])):
-        chats = [chat async for chat in client.iter_chats({"agentUuid": agent.uuid, "name": CHAT_NAME})]
+        chats = await _gate_chats(client, agent)
         uuids |= {chat.uuid for chat in chats}
         last = [chat.last_message for chat in chats if chat.last_message]
         await client.cancel_messages([message.uuid for message in last if not message.is_final])
