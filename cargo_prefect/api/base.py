@@ -78,19 +78,21 @@ class Resource(Transport):
     async def _pages(
         self, key: str, method: str, path: str, filters: Mapping[str, Any], *, identity: str = "uuid"
     ) -> AsyncIterator[JSON]:
-        """Each item of a `limit`/`offset` list once. Only an empty page proves the end."""
+        """Each item of a `limit`/`offset` list once. A short page does not prove the end."""
         seen: set[str] = set()
-        offset = repeats = 0
+        offset = repeats = longest = 0
         previous: list[str] = []
         while True:
             window = {**filters, "limit": PAGE_SIZE, "offset": offset}
             where = {"query": window} if method == "GET" else {"body": window}
             page = (await self.request(method, path, expect=key, safe=True, **where))[key]  # type: ignore[arg-type]
-            if not page:
-                return
             ids = [item[identity] for item in page]
+            # A list that grows at the front keeps pushing its last items past the offset.
+            if not page or (len(page) < longest and seen.issuperset(ids)):
+                return
+            longest = max(longest, len(page))
             repeats = repeats + 1 if ids == previous else 0
-            if repeats == 3:
+            if repeats == 8:
                 raise ProtocolError(f"Cargo ignores the offset of {method} {path}, so it cannot be paged.")
             previous, offset = ids, offset + len(page)
             for item in page:

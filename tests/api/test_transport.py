@@ -130,6 +130,20 @@ async def test_a_list_is_read_to_its_end_under_any_page_cap(client, cargo_emulat
     assert {chat.uuid for chat in await client.list_chats(name="a&b=c")} == made
 
 
+async def test_a_list_that_keeps_growing_at_the_front_still_ends(client, cargo_emulator):
+    cargo_emulator.configure(quirks=Quirks(newest_first=True))
+    made = {(await client.create_chat()).uuid for _ in range(3)}
+    request = client.request
+
+    async def growing(method, path, **options):
+        reply = await request(method, path, **options)
+        await request("POST", "ai/chats", body={"trigger": {"type": "draft"}})
+        return reply
+
+    client.request = growing
+    assert {chat.uuid for chat in await client.list_chats()} == made
+
+
 async def test_an_id_cannot_name_another_route(client, cargo_emulator):
     with pytest.raises(errors.APIError):
         await client.get_chat("../agents/list")
