@@ -123,7 +123,7 @@ class GateRun:
                 chat_uuid=question.chat_uuid,
                 question_uuid=question.uuid,
                 reply_uuid=reply.uuid if reply else None,
-                since=question.created_at,
+                agent_url=agent.url,
                 opened_chat=True,
             )
             schema = (self._schema.model or self._schema.json) if self._schema else None

@@ -32,7 +32,8 @@ _FIRST_CONTACT_PATIENCE = 8.0  # A mistyped address should not take minutes to r
 _READ_TIMEOUT = 60.0  # Reads are repeated, so a stalled one is not worth the whole allowance.
 # Shorter than servers' usual 5 s: a send on a connection that has just been closed has an unknown outcome.
 _KEEP_ALIVE = 4.0
-_OUT_OF_CREDITS = re.compile(r"not ?enough ?credits|credits? ?limit ?reached|insufficient credits", re.I)
+# Only Cargo's own words: a tool's error can speak of another service's credits.
+_OUT_OF_CREDITS = re.compile(r"notEnoughCredits|userCreditsLimitReached|^(?i:not enough credits)")
 _NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 

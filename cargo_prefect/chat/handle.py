@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from datetime import datetime
+import math
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,34 +10,40 @@ from pydantic import BaseModel
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.messages import Message
 
+_IDLE_SECONDS = 60.0
+
 
 class MessageHandle(BaseModel, frozen=True):
     """A sent message. It holds no text and no secret, so it can be stored and waited for elsewhere."""
 
     agent_name: str
+    agent_url: str
     chat_uuid: str
     question_uuid: str
     reply_uuid: str | None = None
     """None while the question is queued behind another."""
-    since: datetime
-    """No question of the chat was waiting its turn at this time."""
     opened_chat: bool
     output_schema: JSON | None = None
 
-    def reply_in(self, messages: list[Message]) -> Message | None:
-        return pair_replies([m for m in messages if m.created_at >= self.since]).get(self.question_uuid)
-
 
 def pair_replies(messages: list[Message]) -> dict[str, Message | None]:
-    """Each question's reply. No field links the two, but queued questions are answered in order."""
+    """Each question's reply in a whole chat. No field links the two, but the queue is answered in order."""
     replies: dict[str, Message | None] = {}
     waiting: list[str] = []
+    busy_until = 0.0
     for message in messages:
+        at = message.created_at.timestamp()
         if message.type == "user":
+            # A question that an idle chat has left unanswered is not in the queue; its reply may be deleted.
+            if at > busy_until + _IDLE_SECONDS:
+                waiting.clear()
             waiting.append(message.uuid)
             replies[message.uuid] = None
-        elif message.type == "assistant" and waiting:
-            replies[waiting.pop(0)] = message
+        elif message.type == "assistant":
+            if waiting:
+                replies[waiting.pop(0)] = message
+            at = (message.finished_at or message.created_at).timestamp() if message.is_final else math.inf
+        busy_until = max(busy_until, at)
     return replies
 
 

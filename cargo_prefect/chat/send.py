@@ -32,10 +32,10 @@ from cargo_prefect.api.errors import (
 from cargo_prefect.api.messages import Message
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.secrets import mask
-from cargo_prefect.api.transport import REQUEST_TIMEOUT, means_out_of_credits
+from cargo_prefect.api.transport import REQUEST_TIMEOUT
 from cargo_prefect.chat.handle import MessageHandle, digest, pair_replies
 from cargo_prefect.chat.schema import OutputSchema, SchemaLike
-from cargo_prefect.chat.wait import DEFAULT_TIMEOUT, poll_pause
+from cargo_prefect.chat.wait import DEFAULT_TIMEOUT, poll_pause, ran_out_of_credits
 
 MAX_SEND_ATTEMPTS = 5
 
@@ -142,7 +142,7 @@ class _Send:
             else:
                 if reply and marker.release_uuid and not self.chat:
                     check_release(reply.release_uuid, marker.release_uuid)
-                return self._handle(marker, question, reply)
+                return self._handle(question, reply)
 
     async def _mark(self) -> Chat:
         if self.chat:  # With no agent, since a chat on a release that has a heartbeat would spend.
@@ -183,13 +183,12 @@ class _Send:
             raise OutcomeUnknownError(
                 f"The chat of a message to {self.agent.name!r} is gone, so it may have been billed."
             ) from None
-        messages = [message for message in messages if message.created_at >= marker.created_at]
-        for question in messages:
+        for question in (message for message in messages if message.created_at >= marker.created_at):
             if question.type == "user" and (not self.chat or question.text.strip() == self.text.strip()):
                 reply = pair_replies(messages)[question.uuid]
-                if reply and reply.status == "error" and means_out_of_credits(reply.error_message):
+                if reply and ran_out_of_credits(reply):
                     return True, None
-                return True, self._handle(marker, question, reply)
+                return True, self._handle(question, reply)
         return False, None
 
     async def _wait_for_turn(self, chat: str, deadline: float, *, until_idle: bool) -> None:
@@ -204,14 +203,14 @@ class _Send:
                 raise UnavailableError(f"Chat {chat} is still busy, so the message was not sent.")
             await asyncio.sleep(poll_pause(time.monotonic() - started))
 
-    def _handle(self, marker: Chat, question: Message, reply: Message | None) -> MessageHandle:
+    def _handle(self, question: Message, reply: Message | None) -> MessageHandle:
         output = self.settings.get("output") or {}
         return MessageHandle(
             agent_name=self.agent.name,
+            agent_url=self.agent.url,
             chat_uuid=question.chat_uuid,
             question_uuid=question.uuid,
             reply_uuid=reply.uuid if reply else None,
-            since=min(marker.created_at, question.created_at),
             opened_chat=not self.chat,
             output_schema=output.get("jsonSchema"),
         )

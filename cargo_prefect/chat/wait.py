@@ -3,27 +3,35 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import (
+    APIError,
+    AuthenticationError,
     InvalidAnswerError,
     NotFoundError,
     OutOfCreditsError,
+    PermissionDeniedError,
     ReplyError,
     ReplyTimeoutError,
 )
 from cargo_prefect.api.messages import Message
+from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.secrets import scrub
 from cargo_prefect.api.transport import means_out_of_credits
-from cargo_prefect.chat.handle import MessageHandle
+from cargo_prefect.chat.handle import MessageHandle, pair_replies
 from cargo_prefect.chat.schema import OutputSchema, SchemaLike
 
+T = TypeVar("T")
+
 DEFAULT_TIMEOUT = 1800.0
+ABOUT_THE_TOKEN = (AuthenticationError, PermissionDeniedError)
 
 
 class Reply(BaseModel):
@@ -46,6 +54,22 @@ class Reply(BaseModel):
 def poll_pause(age: float) -> float:
     """A share of the time waited so far, so that the delay is small beside the answer's own."""
     return min(10.0, max(0.12, 0.11 * age))
+
+
+async def read_acknowledged(get: Callable[[str], Awaitable[T]], uuid: str, seconds: float) -> T:
+    """Cargo has said that `uuid` exists, so for a while a refusal to show it is only a failed poll."""
+    started = time.monotonic()
+    while True:
+        try:
+            return await get(uuid)
+        except APIError as error:
+            if isinstance(error, ABOUT_THE_TOKEN) or (waited := time.monotonic() - started) >= seconds:
+                raise
+            await asyncio.sleep(2 * poll_pause(waited))
+
+
+def ran_out_of_credits(message: Message) -> bool:
+    return message.status == "error" and means_out_of_credits(message.error_message)
 
 
 def failure_of(message: Message) -> str | None:
@@ -76,7 +100,7 @@ def read_reply(message: Message, schema: OutputSchema | None, credits: float | N
     """A finished message as a `Reply`, whose `error` says why it is no answer."""
     reply = Reply(
         text=message.text,
-        credits=credits,
+        credits=credits and round(credits, 9),
         error=failure_of(message),
         sources=message.sources,
         evaluation=message.evaluation,
@@ -104,7 +128,7 @@ async def wait_for_reply(
     schema = None if source is None else OutputSchema(source)
     who = f"Agent {handle.agent_name!r}, chat {handle.chat_uuid}"
     started = time.monotonic()
-    while not ((message := await _fetch(client, handle)) and message.is_final):
+    while not ((message := await _fetch(client, handle, timeout)) and message.is_final):
         if message:
             handle = handle.model_copy(update={"reply_uuid": message.uuid})
         age = time.monotonic() - started
@@ -114,7 +138,7 @@ async def wait_for_reply(
     reply = read_reply(message, schema, await credits_of(client, message, only_reply=handle.opened_chat))
     if reply.error is None:
         return reply
-    if means_out_of_credits(message.error_message):
+    if ran_out_of_credits(message):
         raise OutOfCreditsError(
             f"{who}: {reply.error} Add credits, then run again.", reason="notEnoughCredits"
         )
@@ -125,7 +149,7 @@ async def wait_for_reply(
 async def cancel_reply(client: CargoClient, handle: MessageHandle, *, timeout: float = 20.0) -> None:
     """Stop the reply to a message. A queued question has none yet, so its turn is waited for."""
     started = time.monotonic()
-    while (message := await _fetch(client, handle)) is None:
+    while (message := await _fetch(client, handle, timeout)) is None:
         age = time.monotonic() - started
         if age >= timeout:
             raise ReplyTimeoutError(
@@ -136,7 +160,9 @@ async def cancel_reply(client: CargoClient, handle: MessageHandle, *, timeout: f
         await client.cancel_messages([message.uuid])
 
 
-async def _fetch(client: CargoClient, handle: MessageHandle) -> Message | None:
+async def _fetch(client: CargoClient, handle: MessageHandle, timeout: float) -> Message | None:
+    seconds = min(timeout, SETTLE)
     if handle.reply_uuid:
-        return await client.get_message(handle.reply_uuid)
-    return handle.reply_in(await client.list_messages(handle.chat_uuid))
+        return await read_acknowledged(client.get_message, handle.reply_uuid, seconds)
+    messages = await read_acknowledged(client.list_messages, handle.chat_uuid, seconds)
+    return pair_replies(messages).get(handle.question_uuid)

@@ -19,8 +19,8 @@ _lock = threading.Lock()
 
 
 class Tally:
-    def __init__(self, agent: str) -> None:
-        self.url: str | None = None
+    def __init__(self, agent: str, url: str) -> None:
+        self._url = url
         self._agent = agent
         self._card = Card(agent, "replies", whole_flow=True)
         self._costs: dict[str, float | None] = {}
@@ -50,7 +50,7 @@ class Tally:
         spent = f"{credits(sum(cost or 0 for cost in costs))} credits"
         unknown = f", and {costs.count(None):,} of unknown cost" if None in costs else ""
         return f"{count(len(costs), 'message')}, {causes.total():,} failed, {spent}{unknown}.", page(
-            agent_link(self._agent, self.url),
+            agent_link(self._agent, self._url),
             section("Failures by cause", table(["Cause", "Messages"], causes.most_common(10))),
             table(["Sample of answers"], answers, 500),
         )
@@ -59,11 +59,11 @@ class Tally:
 _tallies: LRUCache[tuple[Any, str], Tally] = LRUCache(100)
 
 
-def tally_for(agent: str) -> tuple[Tally, bool]:
-    """This run's tally for an agent, and whether it is new."""
+def tally_for(handle: MessageHandle) -> Tally:
+    """This run's tally for the handle's agent."""
     task_run, flow_run = get_task_and_flow_run_ids()
-    key = flow_run or task_run, agent
+    key = flow_run or task_run, handle.agent_url
     with _lock:
-        if is_new := key not in _tallies:
-            _tallies[key] = Tally(agent)
-        return _tallies[key], is_new
+        if key not in _tallies:
+            _tallies[key] = Tally(handle.agent_name, handle.agent_url)
+        return _tallies[key]

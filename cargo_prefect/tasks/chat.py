@@ -1,7 +1,6 @@
 """The conversation tasks: `chat/`, with keys and cancellation taken from the Prefect run."""
 
 import asyncio
-import contextlib
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
@@ -81,10 +80,10 @@ async def wait_for_reply(
     try:
         reply = await _unless_cancelled(watch, waiting)
     except CargoError as error:
-        await _report(client, handle, error)
+        tally_for(handle).add(handle, error)
         raise
     watch.close(handle.question_uuid)
-    await _report(client, handle, reply)
+    tally_for(handle).add(handle, reply)
     return reply
 
 
@@ -121,15 +120,6 @@ async def ask(
         allow_heartbeat=allow_heartbeat,
     )
     return await wait_for_reply(client, handle, timeout=timeout, output_schema=output_schema)
-
-
-async def _report(client: CargoClient, handle: MessageHandle, outcome: Reply | CargoError) -> None:
-    tally, is_new = tally_for(handle.agent_name)
-    if is_new:  # A handle does not have the agent's address.
-        with contextlib.suppress(CargoError, TimeoutError):
-            async with asyncio.timeout(1):
-                tally.url = (await client.get_agent(handle.agent_name)).url
-    tally.add(handle, outcome)
 
 
 async def _unless_cancelled(watch: RunWatch, work: Coroutine[Any, Any, T], grace: float = 0.0) -> T:

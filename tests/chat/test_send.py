@@ -1,10 +1,12 @@
 import asyncio
+from datetime import UTC, datetime
 
 import pytest
 from pydantic import BaseModel
 
 from cargo_prefect.api import errors
-from cargo_prefect.chat.handle import MessageHandle
+from cargo_prefect.api.messages import Message
+from cargo_prefect.chat.handle import MessageHandle, pair_replies
 from cargo_prefect.chat.replies import read_replies
 from cargo_prefect.chat.send import send_once
 from cargo_prefect.chat.wait import cancel_reply, wait_for_reply
@@ -108,8 +110,9 @@ async def test_the_same_key_works_after_a_top_up(ask, cargo):
     assert (await asyncio.wait_for(ask("Score Acme", key="one", settle=600), 20)).text
 
 
-async def test_three_failed_polls_do_not_end_the_wait(ask, cargo):
-    cargo.inject(Fault("status", "GET ai/messages/{uuid}", status=503, times=3))
+@pytest.mark.parametrize("status", [503, 404])
+async def test_three_failed_polls_do_not_end_the_wait(ask, cargo, status):
+    cargo.inject(Fault("status", "GET ai/messages/{uuid}", status=status, times=3))
 
     assert (await ask("Score Acme")).text == default_answer("Score Acme")
 
@@ -169,9 +172,26 @@ async def test_sends_to_a_busy_chat_each_get_their_own_reply(client, cargo, queu
 async def test_sends_that_race_into_one_chat_each_get_their_own_reply(ask, cargo):
     chat = (await ask("Hello")).chat_uuid
     cargo.configure(latency=0.15)
-    replies = await asyncio.gather(*(ask(f"Turn {turn}", chat=chat) for turn in range(5)))
+    # These hold some sends back between their look at the chat and their own turn.
+    cargo.inject(Fault("status", "POST ai/chats", skip=2, times=3))
 
-    assert [reply.text for reply in replies] == [default_answer(f"Turn {turn}") for turn in range(5)]
+    async def later(turn):
+        await asyncio.sleep(turn * 0.002)
+        return await ask(f"Turn {turn}", chat=chat)
+
+    replies = await asyncio.gather(*map(later, range(12)))
+    assert [reply.text for reply in replies] == [default_answer(f"Turn {turn}") for turn in range(12)]
+
+
+def test_a_question_left_unanswered_long_ago_does_not_take_a_later_ones_reply():
+    def at(second, uuid, kind):
+        moment = datetime.fromtimestamp(second, UTC)
+        return Message(
+            uuid=uuid, chat_uuid="c", type=kind, status="success", created_at=moment, finished_at=moment
+        )
+
+    pairs = pair_replies([at(0, "old", "user"), at(3600, "new", "user"), at(3601, "reply", "assistant")])
+    assert (pairs["old"], pairs["new"].uuid) == (None, "reply")
 
 
 async def test_a_later_turn_has_the_history_and_its_own_overrides(ask, cargo):
