@@ -1,12 +1,14 @@
-"""How many more records a run may send under its spending caps."""
+"""How many more records a run may send, given its spending caps and its failures."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
 Limit = Literal["max_credits", "max_job_credits", "unknown_cost"]
 
 _UNPRICED_SAMPLE = 3
+_FAILING_SAMPLE, _FAILING_SHARE = 20, 0.9
 _ROUNDING = 1e-9
 
 
@@ -36,6 +38,25 @@ class Books:
     @property
     def price(self) -> float | None:
         return self.spent / self.priced if self.priced else None
+
+
+class FailureRate:
+    """Whether nearly all of the most recent records failed."""
+
+    def __init__(self, size: int) -> None:
+        self._recent: deque[bool] = deque(maxlen=size)
+        self._failures = 0
+
+    def __str__(self) -> str:
+        return f"{self._failures} of the last {len(self._recent)}"
+
+    def add(self, failed: bool) -> None:
+        self._failures += failed - (len(self._recent) == self._recent.maxlen and self._recent[0])
+        self._recent.append(failed)
+
+    def is_past(self, tolerated: float) -> bool:
+        share = self._failures / len(self._recent) if len(self._recent) >= _FAILING_SAMPLE else 0.0
+        return share >= _FAILING_SHARE and share > tolerated
 
 
 def allowance(

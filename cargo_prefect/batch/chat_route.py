@@ -18,12 +18,11 @@ from cargo_prefect.api.errors import (
     UnavailableError,
 )
 from cargo_prefect.api.messages import Message
-from cargo_prefect.api.transport import means_out_of_credits
 from cargo_prefect.batch.entries import Flight, Outcome, Stored
 from cargo_prefect.batch.hints import Hints
 from cargo_prefect.batch.route import OUT_OF_CREDITS, Route, Run
 from cargo_prefect.chat.send import check_release
-from cargo_prefect.chat.wait import credits_of, failure_of, poll_pause
+from cargo_prefect.chat.wait import credits_of, failure_of, poll_pause, ran_out_of_credits
 
 # Records whose sends are in doubt do not hold up the rest, until there are this many.
 _MAX_IN_DOUBT = 256
@@ -202,17 +201,20 @@ class ChatRoute(Route):
         if not reply.is_final:
             status, error = "unknown", f"Still {reply.status!r} after the record timeout and a cancellation."
         elif reply.status == "cancelled":
-            status = "cancelled"
+            # Under another journal, only its duration tells a cancelled run from a timeout.
+            lasted = ((reply.finished_at or reply.created_at) - reply.created_at).total_seconds()
+            with_its_run = not flight.payer and not timed_out and lasted < 0.9 * run.request.record_timeout
+            status = "interrupted" if with_its_run else "cancelled"
             error = (
                 f"No answer within {run.request.record_timeout:g} s, so it was cancelled."
                 if timed_out
                 else error
             )
-        elif error and means_out_of_credits(error):
+        elif ran_out_of_credits(reply):
             run.sent -= flight.payer is run.payer
             if flight.payer is run.payer:
                 run.stop("credits", OUT_OF_CREDITS)
-            run.commits.finish(Outcome(flight, "no_credits", error=error, cost=reply.model_credits or 0.0))
+            run.commits.finish(Outcome(flight, "not_sent", error=error, cost=reply.model_credits or 0.0))
             return
         elif flight.payer:
             try:

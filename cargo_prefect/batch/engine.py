@@ -12,23 +12,22 @@ from typing import Any
 
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import CargoError
-from cargo_prefect.batch.budget import Books, Limit
+from cargo_prefect.batch.budget import Books, FailureRate, Limit
 from cargo_prefect.batch.cancel import cancel_flights
 from cargo_prefect.batch.chat_route import ChatRoute
 from cargo_prefect.batch.desk import Commits, Desk
 from cargo_prefect.batch.entries import Flight, Outcome, Policy
 from cargo_prefect.batch.intake import Page
 from cargo_prefect.batch.journal import BEAT_SECONDS, Changes, Worker
-from cargo_prefect.batch.markers import Names
 from cargo_prefect.batch.request import BatchRequest, Hooks, Progress
 from cargo_prefect.batch.route import Route, Run
+from cargo_prefect.batch.scan import Names
 from cargo_prefect.batch.server_route import CHUNK_SIZE, ServerRoute
 from cargo_prefect.chat.schema import OutputSchema
 
 _QUEUED_CHARACTERS = 16_000_000
 _RECHECK_SECONDS = 0.5
 _LOOK_AHEAD = 200
-_FAILING_SAMPLE, _FAILING_SHARE = 20, 0.9
 _SEND_GRACE, _CANCEL_SECONDS = 3.0, 20.0
 
 
@@ -43,9 +42,11 @@ class Engine:
         policy: Policy,
         schema: OutputSchema | None,
         announce: Callable[[], Awaitable[None]],
+        sign_off: Callable[[], Awaitable[None]],
     ) -> None:
         self._hooks, self._desk, self._worker = hooks, desk, worker
         self._announce: Callable[[], Awaitable[None]] | None = announce
+        self._sign_off = sign_off
         output = schema.output if schema and request.output_schema is not None else None
         self.run = run = Run(
             client,
@@ -71,9 +72,9 @@ class Engine:
         """Prompts of the flights that this run holds. One that was taken over has "" until its row is met."""
         self._elsewhere: dict[bytes, str] = {}
         self._abandoned: set[bytes] = set()
-        self._unread = self._total = self.failed = 0
-        self._recent: deque[bool] = deque(maxlen=max(50, self._main.capacity))
-        self._recent_failures = 0
+        self._abandoned_for = ""
+        self._unread = self._total = self.failed = self.paid_for = 0
+        self._fresh, self._retried = (FailureRate(max(50, self._main.capacity)) for _ in range(2))
         self._finished_at = time.monotonic()
         self._look_ahead = 0
         self._limit: Limit | None = None
@@ -84,18 +85,17 @@ class Engine:
     async def work(self, pages: Iterable[Page], total: int) -> None:
         """Afterwards `run.stopped` says why it ended early, if it did."""
         self._unread = self._total = total
-        await self._desk.do(self._worker.begin)
+        await self._desk.do(self._worker.begin, self.run.request.via)
         interrupted = False
         try:
             await self._beat()
             for service in (self.run.commits.serve(), self._chat.hints.serve(), self._keep_alive()):
                 self._spawn(service)
+            await self._heed_hooks()
             self._spawn(self._feed(iter(pages)))
             while not self._ended.done():
                 await asyncio.wait([self._ended], timeout=0.2)
-                self._report()
-                if await self._hooks.is_cancelled(False):
-                    self._cancel("The flow run was cancelled.")
+                await self._heed_hooks()
             self._ended.result()
         except CargoError as error:
             if not (self.run.stopped and self.run.stopped[0] == "cancelled"):
@@ -105,6 +105,11 @@ class Engine:
             raise
         finally:
             await self._wind_up(interrupted)
+
+    async def _heed_hooks(self) -> None:
+        self._report()
+        if await self._hooks.is_cancelled(False):
+            self._cancel("The flow run was cancelled.")
 
     async def _wind_up(self, interrupted: bool) -> None:
         run = self.run
@@ -133,7 +138,8 @@ class Engine:
                     f"Some work may still be running; use `cargo-prefect jobs cancel`. {error}"
                 )
         with contextlib.suppress(CargoError):  # Without this, others take over when the lease runs out.
-            await self._desk.do(self._worker.end)
+            if not await self._desk.do(self._worker.end):
+                await self._sign_off()
         self._report()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -164,6 +170,7 @@ class Engine:
     def _abandon(self, flights: Sequence[Flight], error: Exception) -> None:
         if time.monotonic() - self._finished_at > self.run.client.patience:
             raise error  # Nothing else has got through either.
+        self._abandoned_for = str(error)
         for flight in flights:
             self._abandoned.add(flight.key)
             del self._open[flight.key]
@@ -290,27 +297,27 @@ class Engine:
             self._elsewhere[key] = prompt
 
     def _tally(self, outcome: Outcome) -> None:
-        earlier = outcome.flight.earlier
-        if outcome.status == "no_credits" or (earlier and outcome.status == earlier.status == "refused"):
-            return
-        failed = outcome.status != "answered" or self.run.policy.judge(outcome.text or "")[1] is not None
-        self.failed += failed
+        policy = self.run.policy
+        failed = outcome.status != "answered" or policy.judge(outcome.text or "")[1] is not None
+        self.failed += failed and outcome.status != "not_sent"
+        self.paid_for += outcome.status not in ("not_sent", "refused")
         self.latencies.append(time.monotonic() - outcome.flight.left_at)
-        dropped = self._recent[0] if len(self._recent) == self._recent.maxlen else False
-        self._recent.append(failed)
-        self._recent_failures += failed - dropped
+        (self._retried if policy.is_retry(outcome.flight) else self._fresh).add(failed)
+        if policy.retry_failed and self._retried.is_past(self.run.request.max_failure_rate):
+            policy.retry_failed = False
+            self._hooks.notice(
+                f"{self._retried} retries failed again, so the other failures are left as they are."
+            )
 
     def _is_failing(self) -> bool:
         """Failures tend to come back first, so this only holds new work until the rest has come back too."""
-        if len(self._recent) < _FAILING_SAMPLE:
-            return False
-        share = self._recent_failures / len(self._recent)
-        return share >= _FAILING_SHARE and share > self.run.request.max_failure_rate
+        return self._fresh.is_past(self.run.request.max_failure_rate)
 
     def _stop_if_stuck(self) -> None:
         if self._is_failing():
-            last = f"{self._recent_failures} of the last {len(self._recent)} records failed"
-            self.run.stop("failures", f"{last}, so no more were sent.")
+            self.run.stop("failures", f"{self._fresh} records failed, so no more were sent.")
+        elif self._abandoned and not self._limit and self.run.request.is_capped:
+            self.run.stop("error", self._abandoned_for)  # Their cost is what the cap is waiting to learn.
         elif self._limit == "unknown_cost":
             self.run.stop(
                 "error", "Cargo does not say what these records cost, so a spending cap cannot be kept."

@@ -15,7 +15,7 @@ Stored = Literal[
     "cancelled",
     "unknown",
     "interrupted",  # Cancelled with its run.
-    "no_credits",
+    "not_sent",  # For want of credits, or because no send landed.
     "refused",  # Cargo did not take it, so it cost nothing.
     "found",  # On Cargo, paid for under another journal, and not fetched yet.
 ]
@@ -95,6 +95,7 @@ class Policy:
         self._request = request
         self._schema = schema
         self.started_at = started_at
+        self.retry_failed = request.retry_failed
 
     def judge(self, text: str) -> tuple[Any, str | None]:
         """An answer's value, and why it is invalid if it is."""
@@ -107,8 +108,15 @@ class Policy:
         max_age = self._request.max_age_seconds
         return max_age is not None and answer.answered_at < self.started_at - max_age
 
+    def is_retry(self, flight: Flight) -> bool:
+        """Whether it has failed before, so that failing again says little about the other records."""
+        earlier = flight.earlier
+        return bool(
+            earlier and earlier.status not in ("interrupted", "not_sent") and not self.is_expired(earlier)
+        )
+
     def needs(self, answer: Answer | None) -> Literal["send", "fetch"] | None:
-        if answer is None or answer.status in ("interrupted", "no_credits") or self.is_expired(answer):
+        if answer is None or answer.status in ("interrupted", "not_sent") or self.is_expired(answer):
             return "send"
         if answer.status == "found":
             return "fetch"
@@ -117,7 +125,7 @@ class Policy:
         if answer.status == "unknown":
             again = self._request.resend_unknown
         elif answer.status == "answered":
-            again = self._request.retry_failed and self.judge(unpack(answer.text) or "")[1] is not None
+            again = self.retry_failed and self.judge(unpack(answer.text) or "")[1] is not None
         else:
-            again = self._request.retry_failed or answer.status == "refused"
+            again = self.retry_failed or answer.status == "refused"
         return "send" if again else None

@@ -43,7 +43,7 @@ class Search:
     async def look(self) -> tuple[Verdict, Batch | None]:
         """The batch, or else the strongest doubt that any batch leaves."""
         doubts: set[Verdict] = set()
-        for batch in await self._candidates():
+        for batch in await recent_batches(self._client, self._agent, self._since):
             if self._verdicts.get(batch.uuid, "too early") == "too early":
                 self._verdicts[batch.uuid] = await self._examine(batch)
             if self._verdicts[batch.uuid] == "ours":
@@ -57,46 +57,68 @@ class Search:
         started = time.monotonic()
         while True:
             waited = time.monotonic() - started
-            if any(candidate.uuid == batch.uuid for candidate in await self._candidates()):
+            if any(
+                candidate.uuid == batch.uuid
+                for candidate in await recent_batches(self._client, self._agent, self._since)
+            ):
                 return True
             if waited >= settle:
                 return False
             await asyncio.sleep(2 * batch_poll_pause(waited))
 
-    async def _candidates(self) -> list[Batch]:
-        """The list has no date filter. It is left early only once it has shown itself to be newest first."""
-        recent, older, previous, descending = [], 0, float("inf"), True
-        async for batch in self._client.iter_batches({"includedDataKinds": ["records"]}):
-            created = batch.created_at.timestamp()
-            descending, previous = descending and created <= previous, created
-            if created >= self._since:
-                if not batch.nodes or any(node.get("agentUuid") == self._agent for node in batch.nodes):
-                    recent.append(batch)
-            elif (older := older + 1) >= 50 and descending:
-                break
-        return recent
-
     async def _examine(self, batch: Batch) -> Verdict:
-        if run := await anext(self._client.iter_runs(batch), None):
-            given = (await self._client.get_run(run.uuid)).input
-            if isinstance(given, dict) and NONCE_COLUMN in given:
-                return "ours" if given[NONCE_COLUMN] == self._nonce else "not ours"
+        if NONCE_COLUMN in (given := await _first_input(self._client, batch)):
+            return "ours" if given[NONCE_COLUMN] == self._nonce else "not ours"
         if not batch.is_final:
             return "too early"
-        if not run and not batch.runs_count and not batch.credits_used_count:
+        if not given and not batch.runs_count and not batch.credits_used_count:
             return "not ours"  # Or ours and never begun, which comes to the same.
-        try:
-            rows = await self._client.download_batch(batch.uuid)
-        except AuthenticationError:
-            raise
-        except APIError:
-            return "cannot tell"
+        rows = await _input_rows(self._client, batch)
         if any(row.get(NONCE_COLUMN) for row in rows):
             return "ours" if any(row.get(NONCE_COLUMN) == self._nonce for row in rows) else "not ours"
         prompts = [row["prompt"] for row in rows if row.get("prompt")]
         if prompts and not any(self._key_of(prompt) in self._keys for prompt in prompts):
             return "not ours"
         return "cannot tell"
+
+
+async def recent_batches(client: CargoClient, agent: str, since: float) -> list[Batch]:
+    """The list has no date filter. It is left early only once it has shown itself to be newest first."""
+    recent, older, previous, descending = [], 0, float("inf"), True
+    async for batch in client.iter_batches({"includedDataKinds": ["records"]}):
+        created = batch.created_at.timestamp()
+        descending, previous = descending and created <= previous, created
+        if created >= since:
+            if not batch.nodes or any(node.get("agentUuid") == agent for node in batch.nodes):
+                recent.append(batch)
+        elif (older := older + 1) >= 50 and descending:
+            break
+    return recent
+
+
+async def sample_record(client: CargoClient, batch: Batch) -> JSON:
+    """One of a batch's records, with its extra columns if Cargo shows them anywhere yet."""
+    given = await _first_input(client, batch)
+    return (
+        given
+        if NONCE_COLUMN in given or not batch.is_final
+        else next(iter(await _input_rows(client, batch)), {})
+    )
+
+
+async def _first_input(client: CargoClient, batch: Batch) -> JSON:
+    run = await anext(client.iter_runs(batch), None)
+    given = (await client.get_run(run.uuid)).input if run else None
+    return given if isinstance(given, dict) else {}
+
+
+async def _input_rows(client: CargoClient, batch: Batch) -> list[dict[str, str]]:
+    try:
+        return await client.download_batch(batch.uuid)
+    except AuthenticationError:
+        raise
+    except APIError:
+        return []
 
 
 async def read_runs(

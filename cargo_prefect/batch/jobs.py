@@ -12,8 +12,8 @@ from cargo_prefect.batch.cancel import cancel_flights
 from cargo_prefect.batch.database import Database, answers, flights, jobs, runs
 from cargo_prefect.batch.desk import open_desk
 from cargo_prefect.batch.journal import Job, is_alive
-from cargo_prefect.batch.markers import Names
 from cargo_prefect.batch.request import JournalLocation, check_job_name
+from cargo_prefect.batch.scan import Names
 
 
 class JobInfo(BaseModel):

@@ -97,7 +97,10 @@ class Job:
     def open_flights(self) -> list[Flight]:
         """Everything that may be on Cargo and has no answer here yet."""
         with self.database.transaction(write=False) as connection:
-            return self.read_flights(connection, flights.c.phase != "claimed")
+            return self.read_open_flights(connection)
+
+    def read_open_flights(self, connection: sa.Connection) -> list[Flight]:
+        return self.read_flights(connection, flights.c.phase != "claimed")
 
     def read_flights(self, connection: sa.Connection, where: sa.ColumnElement[bool]) -> list[Flight]:
         rows = connection.execute(sa.select(flights).where(flights.c.job == self.id, where)).all()
@@ -150,21 +153,25 @@ class Worker:
         self._beat_at = 0.0
         self.told_to_cancel = False
 
-    def begin(self) -> None:
+    def begin(self, via: str) -> None:
         payer = self.payer
         with self.job.locked() as (connection, _):
             self._beat_at = self.job.database.now(connection)
             row = {"job": self.job.id, "id": payer.id, "scope": self._scope, "host": socket.gethostname()}
             target = {"agent": payer.agent, "release": payer.release, "salt": payer.salt}
-            connection.execute(runs.insert().values(**row, **target, seen_at=self._beat_at))
+            connection.execute(runs.insert().values(**row, **target, via=via, seen_at=self._beat_at))
 
-    def end(self) -> None:
-        """Hand over at once whatever is still open."""
+    def end(self) -> bool:
+        """Hand over at once whatever is still open. Returns whether a send of ours is still in doubt."""
         with self.job.locked() as (connection, _):
             now = self.job.database.now(connection)
-            connection.execute(runs.update().where(self._me).values(ended=True, seen_at=now))
+            connection.execute(runs.update().where(self._me).values(ended=True, complete=True, seen_at=now))
             mine = flights.c.owner == self.payer.id
             connection.execute(flights.delete().where(self._in_job, mine, flights.c.phase == "claimed"))
+            in_doubt = (flights.c.payer == self.payer.id) & (flights.c.phase == "sending")
+            return (
+                connection.execute(sa.select(flights.c.key).where(self._in_job, in_doubt)).first() is not None
+            )
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[sa.Connection]:

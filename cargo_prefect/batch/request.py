@@ -77,6 +77,10 @@ class BatchRequest:
     def max_age_seconds(self) -> float | None:
         return self.max_age.total_seconds() if isinstance(self.max_age, timedelta) else self.max_age
 
+    @property
+    def is_capped(self) -> bool:
+        return self.max_credits is not None or self.max_job_credits is not None
+
     def concurrency_on(self, route: Via) -> int:
         """Prompts that must go by chat in a server run do not inherit that route's large window."""
         default = DEFAULT_CONCURRENCY[route]

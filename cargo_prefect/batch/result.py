@@ -18,7 +18,7 @@ StopReason = Literal["cap", "credits", "failures", "cancelled", "error"]
 
 FAILURES: tuple[Status, ...] = ("error", "invalid", "cancelled", "unknown")
 
-_SHOWN: dict[str, Status] = {"interrupted": "cancelled", "refused": "error", "no_credits": "not_sent"}
+_SHOWN: dict[str, Status] = {"interrupted": "cancelled", "refused": "error"}
 _STILL_OPEN = "Its outcome has not been read from Cargo yet. Run the job again to pick it up."
 _CAUSES = 10
 
@@ -129,12 +129,13 @@ class _Rows:
 
 
 def join_answers(
-    result: BatchResult, intake: Intake, layout: Layout, job: Job, policy: Policy, scope: str
+    result: BatchResult, intake: Intake, layout: Layout, job: Job, policy: Policy, scope: str, paid_for: int
 ) -> None:
     """Fill in `result` from the journal, each row by its own key."""
     spool: Spool[list[Row]] = Spool()
     still_open = {flight.key for flight in job.open_flights()}
     causes: Counter[str] = Counter()
+    served = 0
     status_column, answer_column, error_column, credits_column, chat_column = layout.added
     for keys, rows in intake.rows:
         stored = job.answers(keys)
@@ -145,6 +146,7 @@ def join_answers(
             paid = answer if status != "not_sent" else None
             row[credits_column], row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
             result.counts[status] += 1
+            served += paid is not None and paid.status not in ("refused", "found")
             if status in FAILURES:
                 result.new_failures += answer is None or answer.scope == scope
                 causes[(error or status)[:200] if len(causes) < 10_000 else status] += 1
@@ -152,7 +154,7 @@ def join_answers(
                 layout.fields |= {field: f"{answer_column}.{field}" for field in value}
         spool.append(rows)
     result.causes = dict(causes.most_common(_CAUSES))
-    result.reused = max(0, result.total - result.counts["not_sent"] - result.sent)
+    result.reused = max(0, served - paid_for)
     result._rows, result._layout = spool, layout
 
 

@@ -1,7 +1,6 @@
 """What the engine and its two routes share."""
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -10,14 +9,14 @@ from typing import Any, TypeVar
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import NotFoundError
+from cargo_prefect.api.errors import APIError, NotFoundError, UnavailableError
 from cargo_prefect.batch.desk import Commits
 from cargo_prefect.batch.entries import Flight, Outcome, Payer, Policy
-from cargo_prefect.batch.markers import Names
 from cargo_prefect.batch.request import BatchRequest
 from cargo_prefect.batch.result import StopReason
+from cargo_prefect.batch.scan import Names
 from cargo_prefect.chat.send import MAX_SEND_ATTEMPTS
-from cargo_prefect.chat.wait import poll_pause
+from cargo_prefect.chat.wait import ABOUT_THE_TOKEN, read_acknowledged
 
 T = TypeVar("T")
 
@@ -59,7 +58,7 @@ class Run:
             else:
                 flight.chat = None
                 error = f"Cargo failed {MAX_SEND_ATTEMPTS} times to take this record. It was not billed."
-                self.commits.finish(Outcome(flight, "refused", error=error, cost=0.0))
+                self.commits.finish(Outcome(flight, "not_sent", error=error, cost=0.0))
         return self.commits.release(again)
 
 
@@ -72,15 +71,13 @@ class Route(ABC):
         self.queue: OrderedDict[bytes, str] = OrderedDict()
 
     async def read(self, get: Callable[[str], Awaitable[T]], uuid: str) -> T:
-        """Cargo has acknowledged `uuid`, so for a while a 404 is only a failed poll."""
-        started = time.monotonic()
-        while True:
-            try:
-                return await get(uuid)
-            except NotFoundError:
-                if (waited := time.monotonic() - started) >= self.run.request.settle:
-                    raise
-                await asyncio.sleep(2 * poll_pause(waited))
+        """Poll. If Cargo keeps refusing, only this flight is left for a later run."""
+        try:
+            return await read_acknowledged(get, uuid, self.run.request.settle)
+        except (NotFoundError, *ABOUT_THE_TOKEN):
+            raise
+        except APIError as error:
+            raise UnavailableError(str(error)) from None
 
     @abstractmethod
     def room(self) -> int:

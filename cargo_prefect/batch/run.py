@@ -98,7 +98,9 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
         result.stopped, problem = engine.run.stopped or (None, None)
         if result.stopped == "cancelled":
             raise BatchError(f"Job {request.job!r}: {problem} Running it again resumes it.", result=result)
-        await work.desk.do(join_answers, result, work.intake, work.layout, work.job, work.policy, work.scope)
+        await work.desk.do(
+            join_answers, result, work.intake, work.layout, work.job, work.policy, work.scope, engine.paid_for
+        )
     # A run that could not even begin has nothing to put in the place of an earlier output.
     if (
         work.output
@@ -112,6 +114,8 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
             problem = f"The output could not be written ({error}). The answers are kept; run the job again."
             result.stopped = "error"
     result.seconds = time.monotonic() - started
+    if problem is None and result.counts["not_sent"]:
+        result.stopped, problem = "error", "Cargo did not take some of the records. Run the job again."
     if problem is None and result.new_failures > request.max_failure_rate * result.total:
         problem = (
             f"{result.new_failures:,} of {result.total:,} rows failed, which is past max_failure_rate="
@@ -173,7 +177,15 @@ class _Work:
         worker = Worker(self.job, self.payer, self.scope, self.policy)
         announce = partial(self.markers.announce, self.payer, self.scope, self.settings, self.generation)
         engine = Engine(
-            self.client, self.request, self.hooks, self.desk, worker, self.policy, self.schema, announce
+            self.client,
+            self.request,
+            self.hooks,
+            self.desk,
+            worker,
+            self.policy,
+            self.schema,
+            announce,
+            self.markers.sign_off,
         )
         await engine.work(pages, total)
         return engine

@@ -109,7 +109,7 @@ class ServerRoute(Route):
         if len(flights) > self._chunk_size:
             self._split(flights)
             return None
-        nonce, now, left_at = uuid.uuid4().hex, self.client.now(), time.monotonic()
+        nonce, now, left_at = f"{payer.id}-{uuid.uuid4().hex[:12]}", self.client.now(), time.monotonic()
         for flight in flights:
             flight.phase, flight.chunk, flight.sent_at, flight.left_at = "sending", nonce, now, left_at
         await run.commits.save(flights).wait()
@@ -141,7 +141,7 @@ class ServerRoute(Route):
         if len(flights) > 1:
             self._split(flights)
         else:
-            self._tried += flights[0].earlier is None
+            self._count_tried(flights)
             self.run.commits.finish(Outcome(flights[0], "refused", error=str(error), cost=0.0))
 
     def _split(self, flights: list[Flight]) -> None:
@@ -176,8 +176,11 @@ class ServerRoute(Route):
         self.run.sent += len(flights) * (flights[0].payer is self.run.payer)
         self.run.commits.save(flights)
 
+    def _count_tried(self, flights: list[Flight]) -> None:
+        self._tried += sum(f.payer is self.run.payer and not self.run.policy.is_retry(f) for f in flights)
+
     def _give_up(self, flights: list[Flight], error: str) -> None:
-        self._tried += len(flights) * (flights[0].payer is self.run.payer)
+        self._count_tried(flights)
         for flight in flights:
             self.run.commits.finish(Outcome(flight, "unknown", error=error))
 
@@ -223,11 +226,11 @@ class ServerRoute(Route):
             for outcome in outcomes:
                 if outcome.status == "answered":
                     outcome.status, outcome.error = "error", str(wrong)
-        billed = [outcome for outcome in outcomes if outcome.status not in ("no_credits", "refused")]
+        billed = [outcome for outcome in outcomes if outcome.status not in ("not_sent", "refused")]
         for outcome in outcomes:
             outcome.cost = 0.0
-        for outcome in billed:
-            outcome.cost = None if total is None else total / len(billed)
+        for outcome in billed or outcomes:
+            outcome.cost = None if total is None else total / len(billed or outcomes)
         for outcome in outcomes:
             run.commits.finish(outcome)
         if not is_own:
@@ -235,7 +238,7 @@ class ServerRoute(Route):
         run.sent -= len(outcomes) - len(billed)
         if strangers:
             run.stop("error", _STRANGE_PROMPT)
-        if any(outcome.status == "no_credits" for outcome in outcomes):
+        if any(outcome.status == "not_sent" for outcome in outcomes):
             run.stop("credits", OUT_OF_CREDITS)
         if self._answered:
             self._answered += sum(outcome.status == "answered" for outcome in outcomes)
@@ -245,7 +248,7 @@ class ServerRoute(Route):
                 batch, run.request.settle
             ):
                 run.stop("error", _NOT_LISTED)
-            self._tried += len(outcomes)
+            self._count_tried(flights)
             texts = (outcome.text or "" for outcome in outcomes if outcome.status == "answered")
             self._answered = sum(run.policy.judge(text)[1] is None for text in texts)
 
@@ -261,7 +264,7 @@ class ServerRoute(Route):
             return Outcome(flight, "unknown", error=absent)
         error = scrub((row.error if row else batch.error_message) or "")
         if means_out_of_credits(error):
-            return Outcome(flight, "no_credits", error=error)
+            return Outcome(flight, "not_sent", error=error)
         if (row.status if row else batch.status) == "cancelled":
             return Outcome(flight, "cancelled", error=timed_out or "Its batch was cancelled.")
         if row is None:

@@ -24,7 +24,7 @@ _STATES = {
     "refused": "refused by Cargo, free",
     "cancelled": "cancelled",
     "interrupted": "cancelled with their run",
-    "no_credits": "not run for lack of credits",
+    "not_sent": "not run, for want of credits or in an outage",
     "unknown": "of unknown outcome",
 }
 

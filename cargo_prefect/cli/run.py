@@ -28,7 +28,11 @@ if TYPE_CHECKING:
 @click.option("--agent", required=True, help="The agent's name or uuid.")
 @click.option("--prompt", required=True, help="Text with {Column name} fields.")
 @click.option("--job", required=True, help="A prompt is paid for once within this name.")
-@click.option("--to", metavar="OUTPUT", help="A .csv, .tsv, .jsonl, .parquet or .xlsx path or URL.")
+@click.option(
+    "--to",
+    metavar="OUTPUT",
+    help="A .csv, .tsv, .jsonl, .parquet or .xlsx path or URL. Required for a real run.",
+)
 @schema_option
 @click.option("--via", type=click.Choice(["chat", "server"]), help="The route.  [default: chat]")
 @click.option("--concurrency", type=int, help="Records in flight.  [default: 32 by chat, 20000 by server]")

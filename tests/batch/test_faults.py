@@ -102,6 +102,30 @@ async def test_failed_polls_and_downloads_do_not_fail_the_work(run, cargo, via):
     assert_all_answered_once(await run(companies(3), via=via), cargo, 3)
 
 
+@pytest.mark.parametrize("status", [400, 404])
+async def test_one_refused_poll_does_not_fail_the_work(run, cargo, via, status):
+    for route in ("GET ai/messages/{uuid}", "GET orchestration/batches/{uuid}"):
+        cargo.inject(Fault("status", route, status=status))
+
+    assert_all_answered_once(await run(companies(3), via=via), cargo, 3)
+
+
+async def test_a_tools_complaint_about_its_own_credits_is_an_ordinary_error(run, cargo, via):
+    cargo.configure(responder=lambda question: Answer(error="Tool enrich failed: not enough credits"))
+    for _again in range(2):
+        assert (await run(companies(1), via=via, max_failure_rate=1)).counts["error"] == 1
+
+    assert len(cargo.ledger()) == 1
+
+
+async def test_a_run_that_is_already_cancelled_sends_nothing(stopped, cargo, via):
+    async def is_cancelled(interrupted):
+        return True
+
+    await stopped(companies(100), hooks=Hooks(is_cancelled=is_cancelled), via=via)
+    assert cargo.writes() == []
+
+
 async def test_the_token_never_reaches_the_download_host(run, cargo):
     await run(companies(3), via="server")
 
@@ -126,7 +150,8 @@ async def test_a_long_outage_ends_in_a_stop_that_resumes(run, stopped, client, c
 
 async def test_sends_that_never_land_end_in_a_stop_that_resumes(run, stopped, cargo, via):
     cargo.inject(Fault("status", SPEND[via], times=None))
-    await stopped(companies(10), via=via, settle=0)
+    for _again in range(2):
+        assert (await stopped(companies(10), via=via, settle=0)).counts["not_sent"] == 10
     assert cargo.ledger() == []
     cargo.clear_faults()
 

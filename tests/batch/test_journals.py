@@ -116,7 +116,8 @@ async def test_a_stale_journal_learns_what_another_machine_has_done_since(run, c
     assert billed(cargo) == once_each(prompts(40))
 
 
-async def test_a_send_that_lands_late_is_not_repeated_under_a_new_journal(run, cargo, tmp_path):
+async def test_a_send_that_lands_late_is_not_repeated_under_a_new_journal(run, client, cargo, tmp_path):
+    client.patience = 0
     cargo.inject(Fault("late", SEND, seconds=1.5))
     running = asyncio.create_task(run(companies(5), journal=tmp_path / "a.db", settle=3))
     await until(lambda: len(cargo.requests(SEND)) == 5)
@@ -125,6 +126,53 @@ async def test_a_send_that_lands_late_is_not_repeated_under_a_new_journal(run, c
     result = await run(companies(5), journal=tmp_path / "b.db", settle=3)
 
     assert (result.counts["success"], billed(cargo)) == (5, once_each(prompts(5)))
+
+
+@pytest.mark.parametrize("trouble", ["it is refused for longer than settle", "listing its chats takes long"])
+async def test_a_live_run_with_another_journal_is_not_taken_for_dead(run, client, cargo, tmp_path, trouble):
+    cargo.configure(latency=0.3)
+    if "refused" in trouble:
+        cargo.inject(Fault("status", SEND, status=429, times=None, retry_after=0.1))
+    first = asyncio.create_task(run(companies(30), journal=tmp_path / "a.db", concurrency=2))
+    await until(lambda: cargo.requests(SEND))
+    if "listing" in trouble:
+        client.patience = 0
+        cargo.inject(Fault("slow", "GET ai/chats/list", when="after", seconds=0.8, times=None))
+    second = asyncio.create_task(run(companies(30), journal=tmp_path / "b.db"))
+    await asyncio.sleep(5)
+    cargo.clear_faults()
+    await asyncio.gather(first, second)
+
+    assert billed(cargo) == once_each(prompts(30))
+
+
+async def test_a_journal_copied_in_mid_run_does_not_pay_again_for_the_rest(run, cargo, via, tmp_path):
+    cargo.configure(latency=0.2)
+    running = asyncio.create_task(run(companies(40), via=via, journal=tmp_path / "a.db", concurrency=10))
+    await until(lambda: len(cargo.ledger()) >= 5)
+    with (
+        contextlib.closing(sqlite3.connect(tmp_path / "a.db")) as live,
+        contextlib.closing(sqlite3.connect(tmp_path / "b.db")) as copy,
+    ):
+        live.backup(copy)
+        with copy:
+            copy.execute("UPDATE cargo_prefect_runs SET seen_at = seen_at - 10")
+    await running
+    with pytest.raises(BatchError, match="could pay twice") if via == "server" else contextlib.nullcontext():
+        assert (await run(companies(40), via=via, journal=tmp_path / "b.db")).counts["success"] == 40
+
+    assert billed(cargo) == once_each(prompts(40))
+
+
+async def test_rows_cancelled_with_their_run_resume_under_a_new_journal(run, stopped, cargo, tmp_path):
+    async def is_cancelled(interrupted):
+        return len(cargo.ledger()) == 5
+
+    cargo.configure(latency=600)
+    await stopped(companies(5), hooks=Hooks(is_cancelled=is_cancelled), journal=tmp_path / "a.db")
+    cargo.configure(latency=0)
+
+    assert (await run(companies(5), journal=tmp_path / "b.db")).counts["success"] == 5
 
 
 async def test_runs_that_start_together_with_separate_journals_take_turns(run, cargo, tmp_path):

@@ -1,12 +1,13 @@
 import asyncio
+import contextlib
 
 import pytest
 
 from cargo_prefect.api.errors import BatchError
 from cargo_prefect.batch.request import BatchRequest, Hooks
 from cargo_prefect.batch.run import estimate_batch
-from cargo_prefect.emulator import Answer, Quirks
-from tests.support import billed, companies, once_each, prompts
+from cargo_prefect.emulator import Answer, Fault, Quirks
+from tests.support import billed, companies, once_each, prompts, until
 
 pytestmark = pytest.mark.anyio
 
@@ -104,6 +105,40 @@ async def test_failures_that_merely_come_back_first_do_not_stop_it(run, cargo):
     result = await run(companies(500), concurrency=300, max_failure_rate=0.2)
 
     assert (result.counts["success"], result.counts["error"]) == (450, 50)
+
+
+async def test_rows_that_fail_on_every_retry_do_not_keep_new_ones_from_being_sent(run, cargo, via):
+    cargo.configure(
+        responder=lambda question: Answer(error="Bad") if int(question.prompt.split()[-1]) < 200 else None
+    )
+    for _pilot in range(20):
+        with contextlib.suppress(BatchError):
+            await run(companies(200), via=via, max_failure_rate=1)
+    result = await run(companies(500), via=via, retry_failed=True, max_failure_rate=0.5)
+
+    assert (result.counts["success"], result.counts["error"]) == (300, 200)
+    assert result.sent < 400
+
+
+async def test_a_capped_run_whose_flights_cannot_be_read_stops_and_does_not_hang(stopped, client, cargo):
+    client.patience = 5
+    cargo.inject(Fault("status", "GET ai/messages/{uuid}", status=400, skip=1, times=None))
+    result = await asyncio.wait_for(stopped(companies(20), "400", max_credits=100), 30)
+
+    assert (result.counts["success"], result.reused) == (1, 0)
+
+
+async def test_the_fee_of_a_batch_that_was_taken_over_counts_against_the_cap(run, stopped, cargo):
+    cargo.configure(
+        credits_per_answer=0.001, latency=0.3, quirks=Quirks.from_env(batch_total_includes_fee=False)
+    )
+    running = asyncio.create_task(run(companies(1000), via="server", max_job_credits=3))
+    await until(lambda: len(cargo.ledger()) >= 150)
+    running.cancel()
+    await asyncio.gather(running, return_exceptions=True)
+    await stopped(companies(1000), "spending cap", via="server", max_job_credits=3)
+
+    assert 2.9 < cargo.spent() <= 3
 
 
 async def test_an_estimate_projects_the_rest_and_its_answers_are_kept(run, client, cargo, via):
