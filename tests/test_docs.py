@@ -52,7 +52,7 @@ def test_the_readmes_flow_runs(prefect_server, cargo_emulator, tmp_path):
     [flow] = [
         text for language, _, text in BLOCK.findall((ROOT / "README.md").read_text()) if language == "py"
     ]
-    (tmp_path / "example.py").write_text(f"{flow}\nscore_accounts('accounts.csv')")
+    (tmp_path / "example.py").write_text(flow)
     ran = run_python(tmp_path, "example.py")
 
     assert (ran.returncode, len(cargo_emulator.ledger())) == (0, 2), ran.stderr

@@ -23,7 +23,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"This file needs the {extra!r} extra: pip install 'cargo-prefect[{extra}]'"
+            f"This file needs the {extra!r} extra. In a clone of cargo-prefect: pip install '.[{extra}]'"
         ) from error
 
 

@@ -141,9 +141,9 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, extra, modules):
     for module in modules:
         monkeypatch.setitem(sys.modules, module, None)
     (tmp_path / f"in.{extra}").touch()
-    with pytest.raises(InputError, match=rf"cargo-prefect\[{extra}\]"):
+    with pytest.raises(InputError, match=rf"pip install .*\[{extra}\]"):
         list(Source(tmp_path / f"in.{extra}"))
-    with pytest.raises(InputError, match=rf"cargo-prefect\[{extra}\]"):
+    with pytest.raises(InputError, match=rf"pip install .*\[{extra}\]"):
         Output(tmp_path / f"out.{extra}", source=[])
 
 
