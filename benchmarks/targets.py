@@ -21,7 +21,7 @@ def _run(on: Bench, count: int, contender: Contender, *arguments: Any, **options
 def _line(name: str, count: int, measure: Measure) -> str:
     return (
         f"{name:<22}{measure.seconds:8.1f} s{count / measure.seconds:8,.0f} records/s"
-        f"{1000 * measure.cpu / count:8.3f} ms CPU{measure.requests / count:6.2f} requests a record"
+        f"{1000 * measure.cpu / count:8.3f} ms CPU a record{measure.requests:9,} requests"
         f"{measure.peak_mb:6.0f} MB, emulator {measure.emulator_busy:.0%} busy"
     )
 

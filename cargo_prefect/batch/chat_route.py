@@ -33,8 +33,6 @@ class ChatRoute(Route):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.capacity = run.request.concurrency_on("chat")
-        # These get their chats ahead of their turn, so that a free slot is used at once.
-        self._ahead = max(2, self.capacity // 4)
         self._slots = asyncio.Semaphore(self.capacity)
         self.client.allow_requests(self.capacity)
         self._active = 0
@@ -42,8 +40,10 @@ class ChatRoute(Route):
         self.hints = Hints(run.client, run.payer)
 
     def room(self) -> int:
-        room = self.capacity + self._ahead + min(self._in_doubt, _MAX_IN_DOUBT) - self._active
-        return room if room >= self._ahead // 2 else 0  # Fewer, larger claims.
+        # These get their chats ahead of their turn, so that a free slot is used at once.
+        ahead = max(2, self.capacity if self.hints.answers_are_instant else self.capacity // 4)
+        room = self.capacity + ahead + min(self._in_doubt, _MAX_IN_DOUBT) - self._active
+        return room if room >= max(1, self.capacity // 8) else 0  # Fewer, larger claims.
 
     def start(self, flights: list[Flight]) -> None:
         self._active += len(flights)

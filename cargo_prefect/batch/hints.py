@@ -8,6 +8,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import islice
 
 from cargo_prefect.api.base import JSON, PAGE_SIZE, payload
 from cargo_prefect.api.client import CargoClient
@@ -43,8 +44,15 @@ class Hints:
     def learn(self, latency: float) -> None:
         self._latencies.append(latency)
 
+    @property
+    def answers_are_instant(self) -> bool:
+        """Then a message is ready by the time that a fetch reaches it, and a hint would only delay that."""
+        return len(self._latencies) >= 5 and max(islice(reversed(self._latencies), 5)) < _SHORTEST
+
     async def wait(self, chat: str, opened_at: datetime, age: float, misled: bool, at_most: float) -> None:
         """Return when the chat's message may have finished. After a wrong hint, not at once."""
+        if self.answers_are_instant and not misled:
+            return
         now = time.monotonic()
         woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiters[chat] = _Waiter(woken, opened_at, now + poll_pause(age) if misled else now, now - age)
