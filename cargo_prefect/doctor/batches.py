@@ -94,8 +94,8 @@ async def record_output(lab: Lab) -> str:
     "assumption",
     "own-release",
     "The release that is asked for is the one that answers.",
-    "Loud in a chat whose reply names its release. On the server route it is unnoticed: answers are filed "
-    "under settings that did not give them.",
+    "Loud if the reply or the batch's run names its release: those rows are errors, with their text "
+    "kept, and the run stops.",
     needs=_NEEDS,
 )
 async def own_release(lab: Lab) -> str:
@@ -115,8 +115,8 @@ async def own_release(lab: Lab) -> str:
     "assumption",
     "batch-listed",
     "A new batch is listed among those of records within `settle` seconds, and names no other agent.",
-    "Unnoticed, and costs money. A batch whose reply was lost is taken not to have run, and its records, up "
-    "to 5,000, are paid for twice.",
+    "Loud after the pilot: the run stops. If the pilot's own reply was lost, its ten records are paid "
+    "for twice.",
     needs=_NEEDS,
 )
 async def batch_listed(lab: Lab) -> str:

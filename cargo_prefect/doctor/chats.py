@@ -20,8 +20,7 @@ _TOO_FEW = "The workspace has too few chats. --spend makes some."
     "assumption",
     "clock",
     "The `Date` header, or without one this machine's clock, is within 5 s of Cargo's `createdAt`.",
-    "Unnoticed, and can cost money. If it is ahead, a server batch whose reply was lost is not found and is "
-    "paid for twice.",
+    "Loud. A bulk run stops before it sends.",
     needs="agent",
 )
 async def clock(lab: Lab) -> str:
@@ -75,8 +74,7 @@ async def chat_without_agent(lab: Lab) -> str:
     "assumption",
     "long-names",
     f"A chat's name of {LONGEST_NAME} characters is kept whole.",
-    "Unnoticed, and can cost money. A run with another journal, or none, misreads what the job has done, and "
-    "can pay for it again.",
+    "Loud. A bulk run stops before it sends.",
     needs="agent",
 )
 async def long_names(lab: Lab) -> str:
@@ -95,8 +93,8 @@ async def long_names(lab: Lab) -> str:
     "assumption",
     "listed-at-once",
     "A chat is listed by its name as soon as it is created.",
-    "Unnoticed, and can cost money. A task retried before then sends its message again, and two runs with "
-    "separate journals can both pay for a job.",
+    "Partly unnoticed. A bulk run waits for its marker, and stops after `settle` seconds. A task "
+    "retried before its chat is listed sends its message again.",
     needs="agent",
 )
 async def listed_at_once(lab: Lab) -> str:
@@ -181,7 +179,8 @@ async def name_match(lab: Lab) -> str:
     "assumption",
     "created-after",
     "`createdAfter` is exact to the millisecond.",
-    "Unnoticed, and can cost money. A run misses chats that another journal's run paid for, and pays again.",
+    "Loud if it hides a run's own marker: the run stops before it sends. Otherwise a run can miss chats"
+    " that another journal's run paid for, and pay again.",
     needs=_LISTS,
     spends=False,
 )

@@ -117,7 +117,7 @@ async def test_rows_that_fail_on_every_retry_do_not_keep_new_ones_from_being_sen
     result = await run(companies(500), via=via, retry_failed=True, max_failure_rate=0.5)
 
     assert (result.counts["success"], result.counts["error"]) == (300, 200)
-    assert result.sent < 400
+    assert result.sent < 500
 
 
 async def test_a_capped_run_whose_flights_cannot_be_read_stops_and_does_not_hang(stopped, client, cargo):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from cargo_prefect.batch.markers import Names
+from cargo_prefect.batch.scan import Names, Note
 from cargo_prefect.doctor.chats import LONGEST_NAME
 from cargo_prefect.doctor.run import CHECKS
 from cargo_prefect.emulator import Fault, Quirks
@@ -118,7 +118,10 @@ def test_a_check_needs_only_earlier_ones():
 
 
 def test_the_name_that_is_tried_is_as_long_as_any_that_a_run_makes():
-    assert len(Names("job").note("r" * 12, "server", "s" * 12, "a" * 32, "b" * 32)) <= LONGEST_NAME
+    assert (
+        len(Names("job").note("r" * 12, Note("server", "s" * 12, "a" * 12, "b" * 12, "begun")))
+        <= LONGEST_NAME
+    )
 
 
 async def test_a_plain_run_writes_nothing_and_passes_nothing_that_it_did_not_try(cargo, doctor):
