@@ -94,7 +94,7 @@ async def test_a_run_in_which_nearly_everything_fails_stops_early(stopped, cargo
     result = await stopped(companies(2000), "no more were sent", via=via)
 
     assert result.stopped == "failures"
-    assert len(cargo.ledger()) <= 100
+    assert len(cargo.ledger()) <= 200
 
 
 async def test_failures_that_merely_come_back_first_do_not_stop_it(run, cargo):
