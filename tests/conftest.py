@@ -29,6 +29,12 @@ def shared_data():
 
 
 @pytest.fixture
+def unrecorded(monkeypatch):
+    """For a test that breaks the protocol on purpose, which the conformance check must not see."""
+    monkeypatch.delenv("CARGO_EMULATOR_RECORD", raising=False)
+
+
+@pytest.fixture
 def anyio_backend():
     return "asyncio"
 

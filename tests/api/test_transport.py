@@ -144,7 +144,7 @@ async def test_a_list_that_keeps_growing_at_the_front_still_ends(client, cargo_e
     assert {chat.uuid for chat in await client.list_chats()} == made
 
 
-async def test_an_id_cannot_name_another_route(client, cargo_emulator):
+async def test_an_id_cannot_name_another_route(client, cargo_emulator, unrecorded):
     with pytest.raises(errors.APIError):
         await client.get_chat("../agents/list")
 

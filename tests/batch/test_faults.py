@@ -247,7 +247,7 @@ async def test_an_answer_from_another_release_is_no_success(stopped, cargo, via)
     assert len(cargo.ledger()) < 10
 
 
-async def test_an_unfamiliar_status_is_no_success(stopped, cargo, via):
+async def test_an_unfamiliar_status_is_no_success(stopped, cargo, via, unrecorded):
     cargo.configure(responder=lambda question: Answer(status="quarantined"))
     result = await stopped(companies(2), via=via, record_timeout=0.5)
 
