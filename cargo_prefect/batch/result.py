@@ -86,7 +86,7 @@ class BatchResult(BaseModel):
 
     def _spool(self) -> Spool[list[Row]]:
         if self._rows is None:
-            raise InputError("This BatchResult has only counts. Read the output file, or run the job again.")
+            raise InputError("A stored result, or a dry run's, has only counts. Read the output file.")
         return self._rows
 
 

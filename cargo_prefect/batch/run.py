@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import random
 import time
 import uuid
@@ -102,16 +101,13 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
             join_answers, result, work.intake, work.layout, work.job, work.policy, work.scope, engine.paid_for
         )
     # A run that could not even begin has nothing to put in the place of an earlier output.
-    if (
-        work.output
-        and request.to
-        and not (result.stopped == "error" and result.counts["not_sent"] == result.total)
-    ):
+    if work.output and not (result.stopped == "error" and result.counts["not_sent"] == result.total):
         try:
             await asyncio.to_thread(result.write_to, work.output)
-            result.output = os.fspath(request.to).split("?")[0]
-        except Exception as error:  # Each of fsspec's stores has errors of its own.
-            problem = f"The output could not be written ({error}). The answers are kept; run the job again."
+            result.output = work.output.label
+        except Exception as error:  # Each of fsspec's stores has its own, and they can quote a signed URL.
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            problem = f"The output could not be written ({cause}). The answers are kept; run the job again."
             result.stopped = "error"
     result.seconds = time.monotonic() - started
     if problem is None and result.counts["not_sent"]:

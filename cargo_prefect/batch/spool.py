@@ -2,42 +2,43 @@
 
 import pickle
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Generic, TypeVar
-
-from cargo_prefect.api.errors import InputError
 
 T = TypeVar("T")
 
 
 class Spool(Generic[T]):
-    """Pages in a private temporary file, which goes when its maker does."""
+    """Pages in a temporary file with no name, so that not even `kill -9` leaves records behind."""
 
     def __init__(self) -> None:
-        with tempfile.NamedTemporaryFile(prefix="cargo-prefect-", suffix=".rows", delete=False) as file:
-            self._path = Path(file.name)
-        self._owned = weakref.finalize(self, self._path.unlink, missing_ok=True)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets: list[int] = []
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_path": self._path}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The file cannot go with a stored copy, so that has None in its place."""
+        return _nothing, ()
 
     def __deepcopy__(self, memo: Any) -> "Spool[T]":
         return self
 
     def append(self, page: T) -> None:
-        data = pickle.dumps(page, pickle.HIGHEST_PROTOCOL)
-        with self._path.open("ab") as file:
-            file.write(data)
+        with self._lock:
+            self._offsets.append(self._file.seek(0, 2))
+            pickle.dump(page, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
 
     def __iter__(self) -> Iterator[T]:
-        # A stored copy names a file that anyone could since have made, and unpickling that would run it.
-        if not hasattr(self, "_owned"):
-            raise InputError(
-                "A stored BatchResult keeps its counts but not its rows. Read the output file, "
-                "or run the job again, which reuses every answer."
-            )
-        with self._path.open("rb") as file:
-            while file.peek(1):
-                yield pickle.load(file)
+        for offset in self._offsets:
+            with self._lock:
+                self._file.seek(offset)
+                page = pickle.load(self._file)
+            yield page
+
+
+def _nothing() -> None:
+    return None

@@ -35,6 +35,7 @@ class Output:
         if isinstance(source, str | os.PathLike) and file.is_same(File(source)):
             raise InputError(f"Cannot write {file.label}: it is the input. Choose another output file.")
         file.probe()
+        self.label = file.label
         self.nested: bool = _WRITERS[file.suffix] is write_json_lines
 
     def check(self, rows: int, columns: list[str]) -> None:
