@@ -19,6 +19,8 @@ from cargo_prefect.chat.wait import poll_pause
 
 # The list is read this often, as a share of the usual latency; an answer waits half that on average.
 _SHARE = 0.048
+# Past this latency the share shrinks, as the list then costs little beside what the records themselves do.
+_SLOW = 3.0
 _SHORTEST, _LONGEST = 0.03, 5.0
 # A message is fetched this often whatever the list says, in case the list is stale.
 _TRUST = 60.0
@@ -66,11 +68,10 @@ class Hints:
     async def serve(self) -> None:
         while True:
             started = time.monotonic()
-            if due := {
-                chat: waiter for chat, waiter in self._waiters.items() if waiter.not_before <= started
-            }:
-                # For one message, fetching it is as cheap as asking about it.
-                answering = await self._answering(due) if len(self._waiters) > 1 else set()
+            # For one message, fetching it is as cheap as asking about it.
+            alone = len(self._waiters) == 1
+            if due := {chat: w for chat, w in self._waiters.items() if alone or w.not_before <= started}:
+                answering = set() if alone else await self._answering(due)
                 for chat, waiter in due.items():
                     if chat not in answering and not waiter.woken.done():
                         waiter.woken.set_result(None)
@@ -83,7 +84,7 @@ class Hints:
         usual = statistics.median(self._latencies) if self._latencies else 0.0
         if len(self._latencies) < 20:
             usual = max(usual, time.monotonic() - min(waiter.since for waiter in self._waiters.values()))
-        return min(_LONGEST, max(_SHORTEST, _SHARE * usual))
+        return min(_LONGEST, max(_SHORTEST, _SHARE * usual * min(1.0, math.sqrt(_SLOW / (usual or 1)))))
 
     async def _answering(self, due: dict[str, _Waiter]) -> set[str]:
         since = min(waiter.opened_at for waiter in due.values()) - timedelta(seconds=1)

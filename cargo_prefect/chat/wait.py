@@ -53,7 +53,7 @@ class Reply(BaseModel):
 
 def poll_pause(age: float) -> float:
     """A share of the time waited so far, so that the delay is small beside the answer's own."""
-    return min(10.0, max(0.12, 0.11 * age))
+    return min(10.0, max(0.12, 0.085 * age))
 
 
 async def read_acknowledged(get: Callable[[str], Awaitable[T]], uuid: str, seconds: float) -> T:
