@@ -8,12 +8,10 @@ from datetime import datetime
 
 from cargo_prefect.api.errors import (
     APIError,
-    AuthenticationError,
     CargoError,
     NotFoundError,
     OutcomeUnknownError,
     OutOfCreditsError,
-    PermissionDeniedError,
     ProtocolError,
     UnavailableError,
 )
@@ -22,7 +20,7 @@ from cargo_prefect.batch.entries import Flight, Outcome, Stored
 from cargo_prefect.batch.hints import Hints
 from cargo_prefect.batch.route import OUT_OF_CREDITS, Route, Run
 from cargo_prefect.chat.send import check_release
-from cargo_prefect.chat.wait import credits_of, failure_of, poll_pause, ran_out_of_credits
+from cargo_prefect.chat.wait import ABOUT_THE_TOKEN, credits_of, failure_of, poll_pause, ran_out_of_credits
 
 # Records whose sends are in doubt do not hold up the rest, until there are this many.
 _MAX_IN_DOUBT = 256
@@ -78,7 +76,7 @@ class ChatRoute(Route):
         )
         async with self._slots:
             if run.stopped:
-                run.commits.release([flight])
+                self._release(flight)
                 return
             flight.phase, flight.chat, flight.sent_at = "sending", chat.uuid, self.client.now()
             flight.left_at = time.monotonic()
@@ -105,9 +103,8 @@ class ChatRoute(Route):
                 return reply
         except OutOfCreditsError:
             run.stop("credits", OUT_OF_CREDITS)
-        except (UnavailableError, AuthenticationError, PermissionDeniedError):
-            flight.phase, flight.chat = "claimed", None
-            run.commits.release([flight])
+        except (UnavailableError, *ABOUT_THE_TOKEN):
+            self._release(flight)
             raise
         except APIError as error:
             flight.phase, flight.chat = "claimed", None
@@ -115,9 +112,12 @@ class ChatRoute(Route):
             return None
         finally:
             run.sending -= 1
-        flight.phase, flight.chat = "claimed", None
-        run.commits.release([flight])
+        self._release(flight)
         return None
+
+    def _release(self, flight: Flight) -> None:
+        flight.phase, flight.chat = "claimed", None
+        self.run.commits.release([flight])
 
     def _landed(self, flight: Flight, reply: Message | None) -> None:
         self.run.sent += flight.phase == "sending" and flight.payer is self.run.payer
@@ -205,14 +205,10 @@ class ChatRoute(Route):
             lasted = ((reply.finished_at or reply.created_at) - reply.created_at).total_seconds()
             with_its_run = not flight.payer and not timed_out and lasted < 0.9 * run.request.record_timeout
             status = "interrupted" if with_its_run else "cancelled"
-            error = (
-                f"No answer within {run.request.record_timeout:g} s, so it was cancelled."
-                if timed_out
-                else error
-            )
+            error = run.timeout_error if timed_out else error
         elif ran_out_of_credits(reply):
-            run.sent -= flight.payer is run.payer
             if flight.payer is run.payer:
+                run.sent -= 1
                 run.stop("credits", OUT_OF_CREDITS)
             run.commits.finish(Outcome(flight, "not_sent", error=error, cost=reply.model_credits or 0.0))
             return

@@ -44,6 +44,10 @@ class Run:
     stopped: tuple[StopReason, str] | None = None
     _attempts: Counter[bytes] = field(default_factory=Counter)
 
+    @property
+    def timeout_error(self) -> str:
+        return f"No answer within {self.request.record_timeout:g} s, so it was cancelled."
+
     def stop(self, reason: StopReason, message: str) -> None:
         """Start nothing more. What is under way is still collected."""
         self.stopped = self.stopped or (reason, message)

@@ -22,6 +22,7 @@ from cargo_prefect.batch import evidence
 from cargo_prefect.batch.entries import Flight, Outcome, keyer
 from cargo_prefect.batch.route import OUT_OF_CREDITS, Route, Run
 from cargo_prefect.chat.send import check_release
+from cargo_prefect.chat.wait import NO_ANSWER
 
 PILOT_SIZE = 10
 CHUNK_SIZE = 5000
@@ -79,7 +80,6 @@ class ServerRoute(Route):
 
     async def _fly(self, flights: list[Flight]) -> None:
         try:
-            batch = None
             if flights[0].phase != "sent":
                 async with self._submitting:
                     try:
@@ -184,7 +184,7 @@ class ServerRoute(Route):
         for flight in flights:
             self.run.commits.finish(Outcome(flight, "unknown", error=error))
 
-    async def _follow(self, first: Flight) -> tuple[Batch, str | None]:
+    async def _follow(self, first: Flight) -> tuple[Batch, bool]:
         """Cargo shows no record's own clock, so the timeout is for the batch to finish one more."""
         timeout = self.run.request.record_timeout
         assert first.remote
@@ -200,10 +200,9 @@ class ServerRoute(Route):
             elif cancelled_at is not None and now - cancelled_at > _CANCEL_GRACE:
                 raise UnavailableError(f"Batch {batch.uuid} goes on although it was cancelled.")
             await asyncio.sleep(min(timeout, batch_poll_pause(now - started)))
-        timed_out = cancelled_at is not None and not first.cancelled
-        return batch, f"No answer within {timeout:g} s, so it was cancelled." if timed_out else None
+        return batch, cancelled_at is not None and not first.cancelled
 
-    async def _collect(self, flights: list[Flight], batch: Batch, timed_out: str | None) -> None:
+    async def _collect(self, flights: list[Flight], batch: Batch, timed_out: bool) -> None:
         run, payer = self.run, flights[0].payer
         assert payer
         keys = {flight.key for flight in flights}
@@ -258,7 +257,7 @@ class ServerRoute(Route):
         row: evidence.RunRow | None,
         batch: Batch,
         absent: str | None,
-        timed_out: str | None,
+        timed_out: bool,
     ) -> Outcome:
         if row is None and absent:
             return Outcome(flight, "unknown", error=absent)
@@ -266,7 +265,8 @@ class ServerRoute(Route):
         if means_out_of_credits(error):
             return Outcome(flight, "not_sent", error=error)
         if (row.status if row else batch.status) == "cancelled":
-            return Outcome(flight, "cancelled", error=timed_out or "Its batch was cancelled.")
+            error = self.run.timeout_error if timed_out else "Its batch was cancelled."
+            return Outcome(flight, "cancelled", error=error)
         if row is None:
             return Outcome(
                 flight, "refused", error=error or f"Its batch ended as {batch.status!r} before it."
@@ -274,7 +274,7 @@ class ServerRoute(Route):
         if row.status != "success":
             return Outcome(flight, "error", error=error or f"Its run ended with the status {row.status!r}.")
         if row.answer in (None, ""):
-            return Outcome(flight, "error", error="The agent finished without writing an answer.")
+            return Outcome(flight, "error", error=NO_ANSWER)
         return Outcome(flight, "answered", evidence.answer_text(row.answer, self.run.answer_is_json_string))
 
     async def _cost(self, batch: Batch) -> float | None:

@@ -31,6 +31,7 @@ from cargo_prefect.chat.schema import OutputSchema, SchemaLike
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 1800.0
+NO_ANSWER = "The agent finished without writing an answer."
 ABOUT_THE_TOKEN = (AuthenticationError, PermissionDeniedError)
 
 
@@ -75,7 +76,7 @@ def ran_out_of_credits(message: Message) -> bool:
 def failure_of(message: Message) -> str | None:
     """Why a finished message is not an answer, if it is not."""
     if message.status == "success":
-        return None if message.text.strip() else "The agent finished without writing an answer."
+        return None if message.text.strip() else NO_ANSWER
     if message.status == "cancelled":
         return "The message was cancelled."
     return scrub(message.error_message or "") or f"The message ended with the status {message.status!r}."
