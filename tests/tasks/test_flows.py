@@ -272,7 +272,13 @@ def test_a_saved_agent_block_asks_and_runs_batches(cargo):
         scorer = CargoAgent.load("scorer")
         return scorer.ask("Hello").text, scorer.run_batch(companies(2), **BATCH).sent
 
+    @flow
+    async def async_pipeline():
+        scorer = await CargoAgent.aload("scorer")
+        return (await scorer.aask("Hello")).text, (await scorer.arun_batch(companies(3), **BATCH)).sent
+
     assert pipeline() == (default_answer("Hello"), 2)
+    assert asyncio.run(async_pipeline()) == (default_answer("Hello"), 1)
 
 
 def test_blocks_as_the_first_release_saved_them_still_open():
