@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from pydantic.alias_generators import to_snake
 
 from cargo_prefect.api.base import JSON, Model, Resource, payload, segment
+from cargo_prefect.api.connections import Guard
 from cargo_prefect.api.errors import (
     APIError,
     AuthenticationError,
@@ -28,7 +29,6 @@ from cargo_prefect.api.polling import (
     batch_pause,
 )
 from cargo_prefect.api.retry import retrying
-from cargo_prefect.api.transport import Guard
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import Any
 
 from cargo_prefect.api.base import JSON, Model, Resource, segment
+from cargo_prefect.api.connections import Guard
 from cargo_prefect.api.errors import OutcomeUnknownError, ProtocolError
-from cargo_prefect.api.transport import Guard
 
 OPEN_STATUSES = ("pending", "generating", "cancelling")
 FINAL_STATUSES = ("success", "error", "cancelled")

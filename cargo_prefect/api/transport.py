@@ -5,51 +5,39 @@ import contextlib
 import hashlib
 import json
 import re
-import ssl
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import lru_cache
 from typing import Any, Self
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import aiohttp
-import httpx
-from httpx_aiohttp import AiohttpTransport
+from yarl import URL
 
 from cargo_prefect.api import errors
-from cargo_prefect.api.deadline import exchange_within
+from cargo_prefect.api.connections import Connections, Guard, Request, Response
 from cargo_prefect.api.environment import DEFAULT_BASE_URL
-from cargo_prefect.api.proxy import proxy_for
 from cargo_prefect.api.retry import LongPauseError, RateLimitedError, retrying
 from cargo_prefect.api.secrets import MASK, secrets_in
 from cargo_prefect.api.throttle import MAX_REQUESTS, MOST_REQUESTS, shared_throttle
 from cargo_prefect.version import __version__
 
 REQUEST_TIMEOUT = 360.0
-
-Guard = Callable[[], None]
-"""Seconds for a whole request. Only a large one that keeps moving gets more: see `exchange_within`."""
+"""Seconds for a whole request. Only a large one that keeps moving gets more: see `Connections.exchange`."""
 
 _FIRST_CONTACT_PATIENCE = 8.0  # A mistyped address should not take minutes to report.
-_CONNECT_TIMEOUT = 15.0
 _READ_TIMEOUT = 60.0  # Reads are repeated, so a stalled one is not worth the whole allowance.
-# Shorter than servers' usual 5 s: a send on a connection that has just been closed has an unknown outcome.
-_KEEP_ALIVE = 4.0
 # Only Cargo's own words: a tool's error can speak of another service's credits.
 _OUT_OF_CREDITS = re.compile(r"notEnoughCredits|userCreditsLimitReached|^(?i:not enough credits)")
+_URL_SYNTAX = "!#$%&'()*+,/:;=?@[]"
 _NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 def means_out_of_credits(text: str | None) -> bool:
     """Whether a refusal's reason, or a failed message's error, says that spending must stop."""
     return bool(text and _OUT_OF_CREDITS.search(text))
-
-
-@cache
-def _ssl_context() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
 
 
 class Transport:
@@ -68,9 +56,10 @@ class Transport:
             raise errors.InputError(
                 "The Cargo API token is empty, or holds spaces or other stray characters."
             )
-        if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", base_url):
+        if not (re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", base_url) and _url(base_url)):
             raise errors.InputError(f"The base URL must look like {DEFAULT_BASE_URL}.")
         self.base_url = base_url.rstrip("/").removesuffix("/v1")
+        self._root = str(URL(f"{self.base_url}/v1/"))
         self.workspace_uuid = workspace_uuid
         self.patience = patience
         self._token = token
@@ -86,8 +75,8 @@ class Transport:
         self._max_requests = MAX_REQUESTS
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
         self._turn = asyncio.Lock()
-        self._pools: dict[bytes, AiohttpTransport] = {}
-        self._last_reply: tuple[str | None, float] | None = None
+        self._connections = Connections()
+        self._last_reply: tuple[str, float] | None = None
         self._workspace_checked = workspace_uuid is None
 
     def __repr__(self) -> str:
@@ -103,8 +92,7 @@ class Transport:
         await self.aclose()
 
     async def aclose(self) -> None:
-        while self._pools:
-            await self._pools.popitem()[1].aclose()
+        await self._connections.aclose()
 
     def twin(self) -> Self:
         """A new client with the same credentials, for another event loop."""
@@ -118,9 +106,8 @@ class Transport:
 
     def now(self) -> float:
         """The time on Cargo's clock, up to a second slow, for comparing with its `createdAt` values."""
-        if self._last_reply and (date := self._last_reply[0]):
-            with contextlib.suppress(ValueError):
-                return parsedate_to_datetime(date).timestamp() + time.monotonic() - self._last_reply[1]
+        if self._last_reply and (date := _timestamp(self._last_reply[0])) is not None:
+            return date + time.monotonic() - self._last_reply[1]
         return time.time()
 
     async def request(
@@ -153,7 +140,8 @@ class Transport:
             headers = {**headers, "content-type": "application/json"}
         elif content is not None:
             headers = {**headers, "content-type": "application/octet-stream"}
-        request = _build(method, f"{self.base_url}/v1/{path}{_query_string(query)}", headers, content)
+        url = URL(f"{self._root}{quote(path, _URL_SYNTAX)}{_query_string(query)}", encoded=True)
+        request = Request(method, url, headers, content)
         what = f"{method} {path}"
         repeatable = method != "POST" if safe is None else safe
 
@@ -173,11 +161,12 @@ class Transport:
 
     async def download(self, url: str) -> bytes:
         """Fetch a signed URL once. It is on another host, so it gets none of our headers."""
-        if not url.startswith(("https://", "http://")):
+        if not (url.startswith(("https://", "http://")) and _url(url)):
             raise errors.ProtocolError("Cargo gave a download address that is not an HTTP URL.")
-        response = await self._exchange(_build("GET", url, {}, None), "a download")
+        signed = URL(quote(url, _URL_SYNTAX), encoded=True)  # Respelling it would break its signature.
+        response = await self._exchange(Request("GET", signed, {}), "a download")
         if not response.is_success:
-            raise errors.UnavailableError(f"Cargo's download host answered {response.status_code}.")
+            raise errors.UnavailableError(f"Cargo's download host answered {response.status}.")
         return response.content
 
     async def _read_workspace(self) -> dict[str, Any]:
@@ -194,7 +183,7 @@ class Transport:
     def _patience(self) -> float:
         return self.patience if self._last_reply else min(self.patience, _FIRST_CONTACT_PATIENCE)
 
-    async def _throttled(self, request: httpx.Request, what: str, guard: Guard | None) -> httpx.Response:
+    async def _throttled(self, request: Request, what: str, guard: Guard | None) -> Response:
         async with self._slots:
             async with self._turn:
                 while wait := self._throttle.admit(self._max_requests):
@@ -206,27 +195,23 @@ class Transport:
                 if guard:
                     guard()
                 response = await self._exchange(request, what, guard)
-                status = response.status_code
+                status = response.status
                 if not response.is_redirect:  # It may be from a server that is not Cargo's.
-                    self._last_reply = response.headers.get("date"), time.monotonic()
+                    self._last_reply = response.headers.get("date", ""), time.monotonic()
                 if status == 429:
                     retry_after = self._retry_after(response.headers.get("retry-after", ""))
                 return response
             finally:
                 self._throttle.release(started, status, retry_after)
 
-    async def _exchange(
-        self, request: httpx.Request, what: str, guard: Guard | None = None
-    ) -> httpx.Response:
+    async def _exchange(self, request: Request, what: str, guard: Guard | None = None) -> Response:
         seconds = _READ_TIMEOUT if request.method == "GET" else REQUEST_TIMEOUT
         try:
-            return await exchange_within(seconds, self._pool(request.url), request, guard)
-        except (httpx.RequestError, aiohttp.ClientError, OSError) as error:
-            # httpx-aiohttp calls a dropped connection a ConnectError too; only the cause tells them apart.
-            cause = error.__cause__ or error
-            kind, unsent = type(cause).__name__, isinstance(cause, _NEVER_CONNECTED)
-            if isinstance(cause, aiohttp.ClientHttpProxyError):
-                kind, unsent = f"the proxy answered {cause.status}", True
+            return await self._connections.exchange(request, seconds, guard)
+        except (aiohttp.ClientError, OSError) as error:
+            kind, unsent = type(error).__name__, isinstance(error, _NEVER_CONNECTED)
+            if isinstance(error, aiohttp.ClientHttpProxyError):
+                kind, unsent = f"the proxy answered {error.status}", True
             elif type(error) is TimeoutError:
                 kind, unsent = f"too slow for the timeout of {seconds:g} s", False
         # Raised unchained, because aiohttp's errors can hold the request's headers and a signed URL.
@@ -234,38 +219,27 @@ class Transport:
             raise errors.UnavailableError(f"Could not connect to {request.url.host} ({kind}).")
         raise errors.OutcomeUnknownError(f"No reply came to {what} ({kind}).")
 
-    def _pool(self, url: httpx.URL) -> AiohttpTransport:
-        if (pool := self._pools.get(url.netloc)) is None:
-            pool = self._pools[url.netloc] = AiohttpTransport(
-                verify=_ssl_context(),
-                proxy=proxy_for(url),
-                limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE),
-            )
-        return pool
-
     def _retry_after(self, header: str) -> float | None:
         with contextlib.suppress(ValueError):
             return min(float(header), 3600.0)
-        with contextlib.suppress(ValueError):
-            return min(parsedate_to_datetime(header).timestamp() - self.now(), 3600.0)
-        return None
+        return None if (date := _timestamp(header)) is None else min(date - self.now(), 3600.0)
 
-    def _redirected(self, response: httpx.Response, what: str, repeatable: bool) -> errors.CargoError:
+    def _redirected(self, response: Response, what: str, repeatable: bool) -> errors.CargoError:
         """The error for a redirect, which is never followed, and does not say whether Cargo acted."""
         # The rest of the address can hold a login or a signature.
         target = re.match(r"(https?://)(?:[^/?#]*@)?([^/?#]+)", response.headers.get("location", ""))
-        said = f"Cargo answered {what} with {response.status_code}, a redirect"
+        said = f"Cargo answered {what} with {response.status}, a redirect"
         said += f" to {target[1]}{target[2]}." if target else "."
         if self._last_reply is None:
             said += f" Check the base URL, which is {self.base_url}; Cargo's own is {DEFAULT_BASE_URL}."
             if repeatable:
-                return errors.APIError(said, status=response.status_code)
+                return errors.APIError(said, status=response.status)
         return errors.OutcomeUnknownError(said)
 
-    def _failure(self, response: httpx.Response, what: str, body: Any) -> errors.CargoError:
-        status, reason, detail = response.status_code, None, ""
+    def _failure(self, response: Response, what: str, body: Any) -> errors.CargoError:
+        status, reason, detail = response.status, None, ""
         with contextlib.suppress(ValueError, AttributeError):
-            reply = response.json()
+            reply = json.loads(response.content)
             reason = str(reply["reason"]) if reply.get("reason") else None
             detail = ": ".join(str(part) for part in (reason, reply.get("errorMessage")) if part)
         # A refusal may quote what we sent.
@@ -292,9 +266,19 @@ class Transport:
         return (errors.NotFoundError if missing else errors.APIError)(said, status=status, reason=reason)
 
 
-def _build(method: str, url: str, headers: Mapping[str, str], content: bytes | None) -> httpx.Request:
-    timeout = {"connect": _CONNECT_TIMEOUT}
-    return httpx.Request(method, url, headers=headers, content=content, extensions={"timeout": timeout})
+def _url(text: str) -> URL | None:
+    try:
+        return url if (url := URL(text)).host and url.port else None
+    except ValueError:
+        return None
+
+
+@lru_cache(maxsize=8)
+def _timestamp(http_date: str) -> float | None:
+    try:
+        return parsedate_to_datetime(http_date).timestamp()
+    except ValueError:
+        return None
 
 
 def _encode(body: Any) -> bytes:
@@ -309,7 +293,7 @@ def _encode(body: Any) -> bytes:
     return text.encode()
 
 
-def _decode(response: httpx.Response, what: str, expect: str | None) -> Any:
+def _decode(response: Response, what: str, expect: str | None) -> Any:
     try:
         reply = json.loads(response.content) if response.content else None
     except ValueError:

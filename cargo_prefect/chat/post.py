@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.connections import Guard
 from cargo_prefect.api.errors import (
     APIError,
     CargoError,
@@ -19,7 +20,6 @@ from cargo_prefect.api.errors import (
 )
 from cargo_prefect.api.messages import Message
 from cargo_prefect.api.polling import Pause, Polling, poll_until, write_pause
-from cargo_prefect.api.transport import Guard
 from cargo_prefect.chat.handle import first_reply, pair_replies
 from cargo_prefect.chat.wait import ABOUT_THE_TOKEN
 

@@ -14,7 +14,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from cargo_prefect.api import errors, transport
+from cargo_prefect.api import connections, errors
 from cargo_prefect.api.client import CargoClient
 
 pytestmark = pytest.mark.anyio
@@ -36,7 +36,7 @@ def certificate(tmp_path, monkeypatch):
     pem = serialization.Encoding.PEM
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     (path := tmp_path / "host.pem").write_bytes(private + signed.public_bytes(pem))
-    monkeypatch.setattr(transport, "_ssl_context", lambda: ssl.create_default_context(cafile=path))
+    monkeypatch.setattr(connections, "ssl_context", lambda: ssl.create_default_context(cafile=path))
     return path
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.connections import Guard
 from cargo_prefect.api.errors import APIError, CargoError, NotFoundError, UnavailableError
-from cargo_prefect.api.transport import Guard
 from cargo_prefect.batch.answers import Policy
 from cargo_prefect.batch.attempt import Attempt, Outcome, RunIdentity
 from cargo_prefect.batch.names import Names

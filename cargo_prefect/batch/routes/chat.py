@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from cargo_prefect.api.chats import Chat
+from cargo_prefect.api.connections import Guard
 from cargo_prefect.api.errors import (
     APIError,
     NotFoundError,
@@ -16,7 +17,6 @@ from cargo_prefect.api.errors import (
 )
 from cargo_prefect.api.messages import Message
 from cargo_prefect.api.polling import Polling, message_pause, search_pause
-from cargo_prefect.api.transport import Guard
 from cargo_prefect.batch.answers import Stored
 from cargo_prefect.batch.attempt import Attempt, Outcome
 from cargo_prefect.batch.routes.base import (

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from cargo_prefect.api.batches import RECORD_FEE, Batch
+from cargo_prefect.api.connections import Guard
 from cargo_prefect.api.errors import (
     APIError,
     NotFoundError,
@@ -17,7 +18,7 @@ from cargo_prefect.api.errors import (
 )
 from cargo_prefect.api.polling import Polling, batch_pause, search_pause
 from cargo_prefect.api.secrets import scrub
-from cargo_prefect.api.transport import Guard, means_out_of_credits
+from cargo_prefect.api.transport import means_out_of_credits
 from cargo_prefect.batch.answers import keyer
 from cargo_prefect.batch.attempt import Attempt, Outcome, Phase
 from cargo_prefect.batch.names import BatchName
