@@ -1,9 +1,15 @@
-"""One checkpoint file: gzipped JSON that holds some answers and links, and perhaps a snapshot of the job."""
+"""One checkpoint file: some of a job's answers and links, and a snapshot of the rest of it.
 
+It is gzipped JSON Lines. Each line but the last holds a slice of the rows, so that only one slice is in
+memory at a time. Times in the file are on the clock of the journal that wrote it.
+"""
+
+import contextlib
 import gzip
+import io
 import json
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 from cargo_prefect.api.errors import JournalError
@@ -16,85 +22,88 @@ from cargo_prefect.batch.options import CLOCK_MARGIN
 GZIP_SIGNATURE = b"\x1f\x8b"
 
 _FORMAT = 1
-_KEY_BYTES = 16
+_TEXTS = ("text", "error", "older")
 
 
-@dataclass
-class CheckpointFile:
-    """Times in it are on the clock of the journal that has it in hand."""
+class CheckpointWriter:
+    """Builds a file, slice by slice."""
 
-    snapshot: Snapshot
-    answers: list[Answer] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
-    builds_on: list[str] | None = None
-    """The other files that the snapshot vouches for. None if more files of this checkpoint follow."""
+    def __init__(self) -> None:
+        self.rows = self.size = 0
+        self._buffer = io.BytesIO()
+        self._file = gzip.GzipFile(fileobj=self._buffer, mode="wb", compresslevel=1)
 
-    def to_bytes(self, clock_offset: float) -> bytes:
-        """The file's content, from a journal whose clock is `clock_offset` seconds behind Cargo's."""
-        snapshot = self.snapshot
-        keys, statuses, texts, errors, credits, chats, scopes, times, older = (
-            zip(*self.answers, strict=True) if self.answers else [()] * len(Answer._fields)
+    def add(self, answers: list[Answer], links: list[Link]) -> None:
+        columns: dict[str, Any] = dict(zip(Answer._fields, zip(*answers, strict=True), strict=False))
+        if answers:
+            columns["key"] = [key.hex() for key in columns["key"]]
+            columns |= {name: list(map(decode, columns[name])) for name in _TEXTS}
+        self._write({"answers": columns, "links": [(name.hex(), key.hex()) for name, key in links]})
+        self.rows += len(answers) + len(links)
+
+    def finish(self, snapshot: Snapshot, builds_on: list[str] | None, clock_offset: float) -> bytes:
+        """The file's content.
+
+        Args:
+            builds_on: The other files that the snapshot vouches for. None if more of this checkpoint follow.
+            clock_offset: How many seconds the journal's clock is behind Cargo's.
+        """
+        self._write(
+            {
+                "format": _FORMAT,
+                "builds_on": builds_on,
+                "clock_offset": clock_offset,
+                "read_through": snapshot.read_through,
+                "definition": snapshot.definition and snapshot.definition.model_dump(mode="json"),
+                "runs": snapshot.runs,
+            }
         )
-        content = {
-            "format": _FORMAT,
-            "builds_on": self.builds_on,
-            "clock_offset": clock_offset,
-            "read_through": snapshot.read_through,
-            "definition": snapshot.definition and snapshot.definition.model_dump(mode="json"),
-            "runs": snapshot.runs,
-            "links": b"".join(name + key for name, key in self.links).hex(),
-            "keys": b"".join(keys).hex(),
-            "answers": {"status": statuses, "credits": credits, "chat": chats, "scope": scopes, "at": times},
-            "texts": {
-                "text": [*map(decode, texts)],
-                "error": [*map(decode, errors)],
-                "older": [*map(decode, older)],
-            },
-        }
-        return gzip.compress(json.dumps(content, separators=(",", ":")).encode(), compresslevel=1)
+        self._file.close()
+        return self._buffer.getvalue()
 
-    @classmethod
-    def from_bytes(cls, path: str, data: bytes, clock_offset: float) -> "CheckpointFile":
-        """Read a file for a journal whose clock is `clock_offset` seconds behind Cargo's."""
+    def _write(self, content: dict[str, Any]) -> None:
+        self.size += self._file.write(json.dumps(content, separators=(",", ":")).encode() + b"\n")
+
+
+class CheckpointReader:
+    """Reads a file for a journal whose clock is `clock_offset` seconds behind Cargo's."""
+
+    def __init__(self, path: str, data: bytes, clock_offset: float) -> None:
+        self._path = path
+        with self._explained():
+            *self._slices, last = gzip.decompress(data).splitlines()
+            if (content := json.loads(last))["format"] != _FORMAT:
+                raise ValueError
+            shift = content["clock_offset"] - clock_offset
+            self._shift = shift if abs(shift) > CLOCK_MARGIN else 0.0  # Less is an error of reading.
+            runs = [run | {"seen_at": run["seen_at"] + self._shift} for run in content["runs"]]
+            definition = content["definition"] and Definition.model_validate(content["definition"])
+            self.snapshot = Snapshot(definition, runs, content["read_through"])
+            self.builds_on: list[str] | None = content["builds_on"]
+
+    def slices(self) -> Iterator[tuple[list[Answer], list[Link]]]:
+        for line in self._slices:
+            with self._explained():
+                content = json.loads(line)
+                links = [(bytes.fromhex(name), bytes.fromhex(key)) for name, key in content["links"]]
+                answers = self._answers(content["answers"]) if content["answers"] else []
+            yield answers, links
+
+    def _answers(self, columns: dict[str, Any]) -> list[Answer]:
+        columns["key"] = map(bytes.fromhex, columns["key"])
+        columns |= {name: map(encode, columns[name]) for name in _TEXTS}
+        answers = list(map(Answer._make, zip(*(columns[name] for name in Answer._fields), strict=True)))
+        return [_shifted(answer, self._shift) for answer in answers] if self._shift else answers
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            if (content := json.loads(gzip.decompress(data)))["format"] == _FORMAT:
-                return cls._from_content(content, content["clock_offset"] - clock_offset)
+            yield
         except (ValueError, LookupError, TypeError, OSError, EOFError, zlib.error):
-            pass
-        raise JournalError(
-            f"The job's file {path} on Cargo is damaged, or was written by a newer release. "
-            "Upgrade cargo-prefect, or delete the file."
-        )
-
-    @classmethod
-    def _from_content(cls, content: dict[str, Any], shift: float) -> "CheckpointFile":
-        shift = shift if abs(shift) > CLOCK_MARGIN else 0.0  # Less than that is an error of reading.
-        plain, texts = (
-            content["answers"],
-            {name: map(encode, column) for name, column in content["texts"].items()},
-        )
-        columns = (
-            plain["status"],
-            texts["text"],
-            texts["error"],
-            plain["credits"],
-            plain["chat"],
-            plain["scope"],
-        )
-        rows = zip(_keys(content["keys"]), *columns, plain["at"], texts["older"], strict=True)
-        answers = [Answer._make(row) for row in rows]
-        if shift:
-            answers = [_shifted(answer, shift) for answer in answers]
-        runs = [run | {"seen_at": run["seen_at"] + shift} for run in content["runs"]]
-        definition = content["definition"] and Definition.model_validate(content["definition"])
-        ends = _keys(content["links"])
-        links = list(zip(ends[::2], ends[1::2], strict=True))
-        return cls(Snapshot(definition, runs, content["read_through"]), answers, links, content["builds_on"])
-
-
-def _keys(text: str) -> list[bytes]:
-    data = bytes.fromhex(text)
-    return [data[start : start + _KEY_BYTES] for start in range(0, len(data), _KEY_BYTES)]
+            raise JournalError(
+                f"The job's file {self._path} on Cargo is damaged, or was written by a newer release. "
+                "Upgrade cargo-prefect, or delete the file."
+            ) from None
 
 
 def _shifted(answer: Answer, seconds: float) -> Answer:

@@ -21,10 +21,10 @@ from cargo_prefect.api.errors import (
 )
 from cargo_prefect.batch.journal.async_journal import AsyncJournal
 from cargo_prefect.batch.journal.catalog import reset_job
-from cargo_prefect.batch.journal.exchange import Cursor, Exchange
+from cargo_prefect.batch.journal.exchange import Cursor, Exchange, Slice
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.names import Names
-from cargo_prefect.batch.recovery.checkpoint_file import GZIP_SIGNATURE, CheckpointFile
+from cargo_prefect.batch.recovery.checkpoint_file import GZIP_SIGNATURE, CheckpointReader, CheckpointWriter
 
 _ROWS_PER_FILE = 50_000
 _BYTES_PER_FILE = 16_000_000
@@ -125,8 +125,9 @@ class Checkpoints:
         snapshots, is_whole = [], not known - listed
         for path in sorted(listed - known):
             content = await self._client.read_file(path, signature=GZIP_SIGNATURE)
-            file = await asyncio.to_thread(CheckpointFile.from_bytes, path, content, offset)
-            await self._journal.do(self._exchange.import_rows, file.answers, file.links)
+            file = await asyncio.to_thread(CheckpointReader, path, content, offset)
+            for answers, links in file.slices():
+                await self._journal.do(self._exchange.import_rows, answers, links)
             snapshot = file.snapshot
             if file.builds_on is not None:
                 is_whole = listed >= {self._names.folder + name for name in file.builds_on}
@@ -151,17 +152,18 @@ class Checkpoints:
         is_due = increments >= _MOST_INCREMENTS + sum(path.endswith(_FULL + _PART) for path in known)
         is_full = is_due or self._must_rewrite or self._is_bloated or not known
         kept = set() if is_full else set(known)
-        cursor, file = Cursor(-1 if is_full else since), None
+        cursor, last = Cursor(-1 if is_full else since), None
         name = f"{self._names.folder}{self._client.now() * 1000:.0f}-{uuid.uuid4().hex[:12]}"
-        while not (file and file.builds_on is not None):
-            file = await self._journal.do(self._next_file, cursor, kept)
-            ending = (_FULL if is_full else _INCREMENT) + (_PART if file.builds_on is None else _LAST)
+        while not (last and last.is_last):
+            file, last = await self._next_file(cursor)
+            ending = (_FULL if is_full else _INCREMENT) + (_LAST if last.is_last else _PART)
             path = f"{name}.{len(kept):05}{ending}"
             offset = self._client.now() - await self._journal.do(self._job.now)
-            content = await asyncio.to_thread(file.to_bytes, offset)
+            builds_on = sorted(each.removeprefix(self._names.folder) for each in kept)
+            content = file.finish(last.snapshot, builds_on if last.is_last else None, offset)
             await self._client.upload_file(path, content, content_type="application/gzip", index=False)
             kept.add(path)
-        await self._journal.do(self._exchange.note_files, kept, known - kept, file.snapshot.revision)
+        await self._journal.do(self._exchange.note_files, kept, known - kept, last.snapshot.revision)
         self._must_rewrite = self._is_bloated = False
         long_ago = 1000 * (self._client.now() - _ABANDONED_AFTER)
         abandoned = {
@@ -171,18 +173,14 @@ class Checkpoints:
         for path in known - kept | abandoned:
             await self._client.delete_file(path)
 
-    def _next_file(self, cursor: Cursor, builds_on: set[str]) -> CheckpointFile:
-        answers, links, size = [], [], 0
+    async def _next_file(self, cursor: Cursor) -> tuple[CheckpointWriter, Slice]:
+        """A file with as many of the next rows as it may hold, and the last slice of them."""
+        file = CheckpointWriter()
         while True:
-            part = self._exchange.export(cursor)
-            answers += part.answers
-            links += part.links
-            size += sum(len(answer.text or b"") + len(answer.older or b"") for answer in part.answers)
-            if part.is_last:
-                names = sorted(path.removeprefix(self._names.folder) for path in builds_on)
-                return CheckpointFile(part.snapshot, answers, links, names)
-            if len(answers) + len(links) >= _ROWS_PER_FILE or size >= _BYTES_PER_FILE:
-                return CheckpointFile(part.snapshot, answers, links)
+            part = await self._journal.do(self._exchange.export, cursor)
+            await asyncio.to_thread(file.add, part.answers, part.links)
+            if part.is_last or file.rows >= _ROWS_PER_FILE or file.size >= _BYTES_PER_FILE:
+                return file, part
 
     async def _drop_if_forgotten(self) -> bool:
         """Empty the journal's copy of the job, if `jobs forget` has run since it last saw Cargo."""
