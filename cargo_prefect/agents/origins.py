@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from cargo_prefect.agents.sources import LocalFile, Origin, name_of
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import InputError
+from cargo_prefect.api.errors import InputError, UnavailableError
+from cargo_prefect.api.polling import Polling, search_pause
 
 FILE_NAME = "origins.json"
 
@@ -41,11 +42,21 @@ class Origins:
 
 
 async def read_origins(client: CargoClient, folder: str) -> Origins:
-    """Read the record in an agent's `folder`."""
-    try:
-        return Origins(dict(json.loads(await client.read_file(f"{folder}{FILE_NAME}"))))
-    except (ValueError, TypeError):  # Someone has overwritten it.
-        return Origins()
+    """Read the record in an agent's `folder`. One that someone has overwritten counts as empty.
+
+    Anything else that arrives in its place, such as a proxy's page, is told by its size and fetched again.
+    """
+    path = f"{folder}{FILE_NAME}"
+    async for _ in Polling(client.patience, search_pause):
+        content = await client.read_file(path)
+        if (origins := _parse(content)) is not None:
+            return origins
+        if len(content) == (await client.get_file(path)).size:
+            return Origins()
+    raise UnavailableError(
+        f"Cargo's reply is not the file {path}, so nothing was attached. Try again later. "
+        "If someone has overwritten that file, delete it."
+    )
 
 
 async def write_origins(
@@ -56,3 +67,14 @@ async def write_origins(
     places |= {file.stored_name: sorted(file.origin.places) for file in files}
     if places != known.places:
         await client.upload_file(f"{folder}{FILE_NAME}", json.dumps(places), index=False)
+
+
+def _parse(content: bytes) -> Origins | None:
+    """The record that `content` holds, if it is one."""
+    try:
+        places = json.loads(content)
+    except ValueError:
+        return None
+    is_record = isinstance(places, dict) and all(isinstance(each, list) for each in places.values())
+    # An empty object could be anyone's reply.
+    return Origins(places) if is_record and places else None
