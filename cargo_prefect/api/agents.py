@@ -61,7 +61,7 @@ AgentRef = str | Agent
 class Agents(Resource):
     async def list_agents(self) -> list[Agent]:
         """Every agent of the workspace."""
-        return await self._many(Agent, "agents", "GET", "ai/agents/list")
+        return [Agent.parse(agent) for agent in await read_agents(self)]
 
     async def get_agent(self, agent: AgentRef) -> Agent:
         """The agent as it is now, given its name, its uuid or an older copy."""
@@ -88,22 +88,9 @@ class Agents(Resource):
     ) -> Agent:
         """Create an empty agent, once even if the reply is lost. Cargo lets two agents share a name."""
         body = payload(
-            name=name,
-            description=description,
-            icon=icon or DEFAULT_ICON,
-            folder_uuid=folder_uuid,
-            triggers=triggers,
+            name=name, description=description, icon=icon, folder_uuid=folder_uuid, triggers=triggers
         )
-        before = {agent.uuid for agent in await self.list_agents()}
-
-        async def look() -> Agent | None:
-            return next(
-                (a for a in await self.list_agents() if a.name == name and a.uuid not in before), None
-            )
-
-        return await create_once(
-            lambda: self._one(Agent, "agent", "POST", "ai/agents", body=body), look, settle
-        )
+        return await post_agent(self, body, await self.list_agents(), settle)
 
     async def update_agent(
         self,
@@ -129,6 +116,30 @@ class Agents(Resource):
         """An agent's uuid. That takes a request only for a name."""
         wanted = agent.uuid if isinstance(agent, Agent) else str(agent)
         return wanted.lower() if UUID.fullmatch(wanted) else (await self.get_agent(wanted)).uuid
+
+
+async def read_agents(client: Agents) -> list[JSON]:
+    """Read every agent of the workspace, unmasked."""
+    agents: list[JSON] = (await client.request("GET", "ai/agents/list", expect="agents"))["agents"]
+    # They show whose workspace the token reaches, so the first write need not ask.
+    if client.workspace_uuid and {a.get("workspaceUuid") for a in agents} == {client.workspace_uuid.lower()}:
+        client._workspace_checked = True
+    return agents
+
+
+async def post_agent(client: Agents, fields: JSON, existing: Sequence[Agent], settle: float) -> Agent:
+    """Create an agent, once even if the reply is lost. `existing` are the agents as just listed."""
+    body = fields | {"icon": fields.get("icon") or DEFAULT_ICON}
+    before = {agent.uuid for agent in existing}
+
+    async def create() -> Agent:
+        return Agent.parse((await client.request("POST", "ai/agents", body=body, expect="agent"))["agent"])
+
+    async def look() -> Agent | None:
+        agents = await client.list_agents()
+        return next((a for a in agents if a.name == body["name"] and a.uuid not in before), None)
+
+    return await create_once(create, look, settle)
 
 
 def without_schedule_id(trigger: Mapping[str, Any]) -> JSON:

@@ -1,7 +1,8 @@
 """Noticing that Cargo renames a chat that it answers, which would hide the chat from a retry.
 
 A process reads back the first chat that it opens with each agent: once after the send, and once after the
-answer. If the name has changed, it is put back, and no more such chats are opened.
+answer, unless the first read showed it. If the name has changed, it is put back, and no more such chats are
+opened.
 """
 
 import asyncio
@@ -53,20 +54,32 @@ async def unless_chats_are_renamed(client: CargoClient, agent: Agent) -> AsyncIt
         yield
 
 
+def is_check_due(client: CargoClient, handle: MessageHandle, *, answered: bool) -> bool:
+    """Whether `check_chat_name` would make a request."""
+    if not handle.chat_name or handle.chat_uuid in renamed_on_request:
+        return False
+    known = _findings.get((client.base_url, handle.agent_url), _Finding.NOTHING)
+    return known == _Finding.RENAMED or known < _kept(answered)
+
+
 async def check_chat_name(client: CargoClient, handle: MessageHandle, *, answered: bool) -> None:
     """Read back a chat's name, and restore it if it has changed. Never raises, as the message is paid for."""
-    key = client.base_url, handle.agent_url
-    known = _findings.get(key, _Finding.NOTHING)
-    found = _Finding.KEPT_WHEN_ANSWERED if answered else _Finding.KEPT_WHEN_SENT
-    if not handle.chat_name or handle.chat_uuid in renamed_on_request or found <= known < _Finding.RENAMED:
+    if not is_check_due(client, handle, answered=answered):
         return
+    key = client.base_url, handle.agent_url
     with contextlib.suppress(CargoError, TimeoutError):
         async with asyncio.timeout(_TIMEOUT):
-            name = (await client.get_chat(handle.chat_uuid)).name
-            if renamed := name != handle.chat_name and handle.chat_uuid not in renamed_on_request:
+            chat = await client.get_chat(handle.chat_uuid)
+            last = chat.last_message
+            found = _kept(answered or bool(last and last.type == "assistant" and last.status == "success"))
+            if renamed := chat.name != handle.chat_name and handle.chat_uuid not in renamed_on_request:
                 found = _Finding.RENAMED
             _findings[key] = max(found, _findings.get(key, found))
             if renamed:
                 _log.warning("%s This chat's name is being put back.", _RENAMES.format(handle.agent_name))
                 path = f"ai/chats/{segment(handle.chat_uuid)}"
                 await client.request("PUT", path, body={"name": handle.chat_name})
+
+
+def _kept(answered: bool) -> _Finding:
+    return _Finding.KEPT_WHEN_ANSWERED if answered else _Finding.KEPT_WHEN_SENT

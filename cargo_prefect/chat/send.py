@@ -55,6 +55,7 @@ async def send_once(
     chat: str | None = None,
     output_schema: SchemaLike | None = None,
     key: str | Callable[[str], str] | None = None,
+    key_is_new: bool = False,
     overrides: Mapping[str, Any] | None = None,
     harness: HarnessLike | None = None,
     settle: float = SETTLE,
@@ -64,6 +65,9 @@ async def send_once(
 
     A callable `key` is given a digest of those arguments. With a schema it is called twice: first for the
     name that earlier versions gave the message, and then for the one that it gets now.
+
+    `key_is_new` says that no earlier call can have had the key, which spares a look for its message. If one
+    had, the election before the send still finds that message, unless it has an earlier version's name.
     """
     if not isinstance(text, str) or not text.strip():
         raise InputError("The message must be text, and not blank.")
@@ -94,7 +98,9 @@ async def send_once(
     older_names = [name_for(arguments)] if own_schema else []
     name = name_for(arguments | ({"output": own_schema.shape} if own_schema else {}))
     message = OutgoingMessage(client, found, text, name, settle, opened, schema)
-    if key and (handle := await message.find(*older_names)):
+    # Ahead of its election, a later turn waits for its chat, and a chat with a heartbeat may spend.
+    is_free_to_claim = not opened and not found.live_release().heartbeat
+    if key and not (key_is_new and is_free_to_claim) and (handle := await message.find(*older_names)):
         if own_schema or opened or handle.release_uuid == found.live_release().uuid:
             return handle
         return handle.model_copy(update={"output_schema": None})  # The reply shows that release's schema.

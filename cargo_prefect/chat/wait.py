@@ -24,7 +24,7 @@ from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.polling import Polling, message_pause, poll_until
 from cargo_prefect.api.secrets import scrub
 from cargo_prefect.api.transport import means_out_of_credits
-from cargo_prefect.chat.chat_names import check_chat_name
+from cargo_prefect.chat.chat_names import check_chat_name, is_check_due
 from cargo_prefect.chat.handle import MessageHandle, first_reply, pair_replies
 from cargo_prefect.chat.release_check import check_answering_release
 from cargo_prefect.chat.schema import OutputSchema, SchemaLike
@@ -34,6 +34,8 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 1800.0
 NO_ANSWER = "The agent finished without writing an answer."
 ABOUT_THE_TOKEN = (AuthenticationError, PermissionDeniedError)
+
+_CHECK_SECONDS = 0.06
 
 
 class Reply(BaseModel):
@@ -124,7 +126,12 @@ async def wait_for_reply(
     source = handle.output_schema if output_schema is None else output_schema
     schema = None if source is None else OutputSchema(source)
     who = f"Agent {handle.agent_name!r}, chat {handle.chat_uuid}"
-    async for _ in Polling(timeout):
+
+    def pause(waited: float) -> float:
+        """Shorter by about a round trip, if a check of the chat's name will hold up the answer."""
+        return message_pause(waited) - (_CHECK_SECONDS if is_check_due(client, handle, answered=True) else 0)
+
+    async for _ in Polling(timeout, pause):
         if message := await _fetch(client, handle, timeout):
             if message.is_final:
                 break

@@ -60,6 +60,7 @@ async def send_message(
     async def send() -> MessageHandle:
         if not idempotency_key:
             unseen.update(await unseen_attempts(scope.attempts))
+        is_first_try = all(each.is_first for each in scope.attempts) and max(unseen.values(), default=1) <= 1
         try:
             handle = await send_once(
                 client,
@@ -68,6 +69,7 @@ async def send_message(
                 chat=chat,
                 output_schema=output_schema,
                 key=key,
+                key_is_new=is_first_try and not idempotency_key,
                 overrides=overrides,
                 harness=harness,
                 settle=settle,

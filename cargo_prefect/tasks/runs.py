@@ -31,6 +31,13 @@ class RunAttempt:
     def is_flow(self) -> bool:
         return isinstance(self.run, FlowRun)
 
+    @property
+    def is_first(self) -> bool:
+        """Whether the run is known to have been neither retried nor resumed."""
+        if self.is_flow and not (self.run.state and self.run.state.timestamp == self.run.start_time):
+            return False
+        return self.number <= 1
+
     def check_deadline(self, slack: float = 0.0) -> None:
         """Set `timed_out` if the run is still going `slack` seconds after its deadline."""
         if self.deadline and self.run.state and self.run.state.is_running():
