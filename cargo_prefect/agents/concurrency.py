@@ -28,6 +28,17 @@ async def map_concurrently(work: Callable[[T], Awaitable[R]], items: Iterable[T]
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def both(first: Awaitable[T], second: Awaitable[R]) -> tuple[T, R]:
+    """Await two things at once. The failure of one stops the other."""
+    tasks = asyncio.ensure_future(first), asyncio.ensure_future(second)
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def await_with_grace(work: Awaitable[R]) -> R:
     """Await `work`. If the caller is cancelled, `work` first gets a few seconds to finish."""
     task = asyncio.ensure_future(work)

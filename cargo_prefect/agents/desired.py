@@ -6,10 +6,11 @@ A `DesiredAgent` holds true secrets, so it never leaves this package. Only its `
 import hashlib
 import json
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cargo_prefect.agents.concurrency import both
 from cargo_prefect.agents.desired_fields import Translator
 from cargo_prefect.agents.diff import differing
 from cargo_prefect.agents.file_index import PENDING, FileIndex
@@ -19,13 +20,15 @@ from cargo_prefect.agents.knowledge import (
     compare_knowledge,
     output_resource,
     read_knowledge,
+    read_stored,
     with_resource,
 )
 from cargo_prefect.agents.release_state import ReleaseState, read_state
 from cargo_prefect.agents.spec import KNOWLEDGE_SLUG, OUTPUT_SLUG, AgentSpec, Harness, Knowledge, listed
-from cargo_prefect.api.agents import Agent, agent_named
+from cargo_prefect.api.agents import Agent, agent_named, read_agents
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.content import File
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.api.models import LanguageModel
 from cargo_prefect.api.prompts import render
@@ -101,7 +104,7 @@ class DesiredAgent:
 
 async def find_agent(client: CargoClient, spec: AgentSpec) -> FoundAgent:
     """Look for the spec's agent, by its uuid or else its name."""
-    agents = (await client.request("GET", "ai/agents/list", expect="agents"))["agents"]
+    agents = await read_agents(client)
     parsed = [Agent.parse(agent) for agent in agents]
     key, value = ("uuid", spec.uuid.lower()) if spec.uuid else ("name", spec.name)
     matches = [agent for agent in agents if agent[key] == value] or [
@@ -128,9 +131,58 @@ async def read_desired(
 
     With `onto_draft`, the spec is laid over the draft, and not over the live release.
     """
-    raw, state, notes = found.raw, ReleaseState(), []
-    if found.agent:
-        state = await read_state(client, found.agent.uuid, draft=onto_draft, is_new=found.is_new)
+    state = await read_state(client, found.agent.uuid, draft=onto_draft) if found.agent else ReleaseState()
+    return await _work_out(client, spec, found, state, resolve_block, onto_draft=onto_draft)
+
+
+async def read_again(
+    client: CargoClient,
+    seen: DesiredAgent,
+    agent_uuid: str,
+    resolve_block: BlockResolver | None,
+    *,
+    is_new: bool,
+) -> tuple[DesiredAgent, Agent]:
+    """Repeat `read_desired` with the agent as it now stands.
+
+    The caller holds the agent's lock, so its parts agree with each other although they are read at once.
+    """
+
+    async def stored_files() -> dict[str, File] | None:
+        return await read_stored(client, agent_uuid) if seen.knowledge and seen.knowledge.items() else None
+
+    state, (reply, stored) = await both(
+        read_state(client, agent_uuid, draft=seen.onto_draft or seen.deploys, is_new=is_new),
+        both(client.request("GET", f"ai/agents/{agent_uuid}", expect="agent"), stored_files()),
+    )
+    agent = Agent.parse(reply["agent"])
+    found = FoundAgent(agent, reply["agent"], seen.found.workspace_agents, is_new)
+    desired = await _work_out(
+        client,
+        seen.spec,
+        found,
+        state,
+        resolve_block,
+        onto_draft=seen.onto_draft,
+        model=seen.model,
+        stored=stored,
+    )
+    return desired, agent
+
+
+async def _work_out(
+    client: CargoClient,
+    spec: AgentSpec,
+    found: FoundAgent,
+    state: ReleaseState,
+    resolve_block: BlockResolver | None,
+    *,
+    onto_draft: bool,
+    model: LanguageModel | None = None,
+    stored: Mapping[str, File] | None = None,
+) -> DesiredAgent:
+    """Lay the spec over `state`. Its `model` and the agent's `stored` files are read unless given."""
+    raw, notes = found.raw, []
     also = list(Harness.of(spec.harness).to_json()) if spec.harness else []
     base = state.drafted(also) if onto_draft else state.settled(also)
     template = await read_template(client, spec.template) if spec.template else None
@@ -141,7 +193,7 @@ async def read_desired(
                 f"The live prompt is not that of {spec.template}; a template only starts a new agent."
             )
         template = None
-    translator, index = Translator(client, spec, resolve_block), FileIndex(client)
+    translator, index = Translator(client, spec, resolve_block, model), FileIndex(client)
     fields, model = await translator.settings(base, template)
     present, profile = await translator.profile(raw, template)
     if spec.states("folder"):
@@ -155,7 +207,7 @@ async def read_desired(
             onto_draft and bool(named),
         )
         knowledge = await compare_knowledge(
-            client, sources, raw.get("uuid"), base["resources"], adding=adding
+            client, sources, raw.get("uuid"), base["resources"], adding=adding, listed=stored
         )
     if spec.output_folder:
         output_folder = await index.find_folder(spec.output_folder, "file", may_create=True)

@@ -23,10 +23,20 @@ _IDS = ("connectorUuid", "modelUuid", "toolUuid", "agentUuid")
 
 
 class Translator:
-    """Turns a spec into Cargo's fields, which hold true secrets. It reads from Cargo, and never writes."""
+    """Turns a spec into Cargo's fields, which hold true secrets. It reads from Cargo, and never writes.
 
-    def __init__(self, client: CargoClient, spec: AgentSpec, resolve_block: BlockResolver | None) -> None:
+    `known_model` is the model that an earlier reading of the same spec found.
+    """
+
+    def __init__(
+        self,
+        client: CargoClient,
+        spec: AgentSpec,
+        resolve_block: BlockResolver | None,
+        known_model: LanguageModel | None = None,
+    ) -> None:
         self._client, self._spec, self._resolve_block = client, spec, resolve_block
+        self._known_model = known_model
         self._connectors: list[Connector] | None = None
 
     async def settings(self, base: JSON, template: JSON | None) -> tuple[JSON, LanguageModel | None]:
@@ -104,7 +114,9 @@ class Translator:
         if not name and not (spec.with_reasoning and (name := merged.get("languageModelSlug"))):
             return None
         preferred = spec.connector_uuid or base.get("connectorUuid")
-        model = await self._client.find_model(name, connector_uuid=preferred)
+        model = self._known_model
+        if not (model and name in (model.slug, model.name) and preferred in (None, model.connector_uuid)):
+            model = await self._client.find_model(name, connector_uuid=preferred)
         if spec.connector_uuid not in (None, model.connector_uuid):
             raise InputError(f"The connector {spec.connector_uuid} does not exist, or does not serve {name}.")
         fields["languageModelSlug"], fields["integrationSlug"] = model.slug, model.integration_slug

@@ -86,15 +86,17 @@ async def compare_knowledge(
     *,
     adding: bool,
     uploaded: Mapping[str, File] | None = None,
+    listed: Mapping[str, File] | None = None,
 ) -> KnowledgeState:
     """Set `sources` in place of the knowledge in `resources`, or beside it if `adding`.
 
-    `uploaded` are files that the caller has just stored, which Cargo may not list yet.
+    `uploaded` are files that the caller has just stored, which Cargo may not list yet. `listed` is what
+    `read_stored` gave, if the caller has already called it.
     """
     attached = frozenset(item for r in resources if r.get("slug") == KNOWLEDGE_SLUG for item in items_of(r))
     stored = dict(uploaded or {})
     if agent_uuid and (sources.local or attached):
-        stored |= await read_stored(client, agent_uuid)
+        stored |= await read_stored(client, agent_uuid) if listed is None else listed
     state = KnowledgeState(sources, stored, attached, kept=attached if adding else frozenset())
     if not (agent_uuid and adding):
         return state

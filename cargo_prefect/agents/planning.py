@@ -24,7 +24,7 @@ async def make_plan(client: CargoClient, desired: DesiredAgent) -> Plan:
     """What an apply would change, and which of the draft's edits stand in its way."""
     spec, agent, state, model = desired.spec, desired.found.agent, desired.state, desired.model
     live, deploys, notes = state.live, desired.deploys, list(desired.notes)
-    if deploys and agent:
+    if deploys and agent and state.draft is None:
         state = replace(state, draft=await read_draft(client, agent.uuid))
     if live and desired.changed and not str(live.get("description")).startswith(SIGNATURE):
         notes.append(f"The live release, {live.get('version') or live['uuid']}, did not come from a spec.")

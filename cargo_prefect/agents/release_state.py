@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from cargo_prefect.agents.concurrency import both
 from cargo_prefect.agents.diff import Change, diff, differing
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.base import JSON
@@ -47,10 +48,12 @@ async def read_state(
     client: CargoClient, agent_uuid: str, *, draft: bool, is_new: bool = False
 ) -> ReleaseState:
     """Read the live release, and the draft if that is asked for or nothing is live."""
-    live = await read_deployed(client, agent_uuid)
-    if live is not None and not draft:
+    if draft:
+        live, read = await both(read_deployed(client, agent_uuid), read_draft(client, agent_uuid))
+    elif (live := await read_deployed(client, agent_uuid)) is not None:
         return ReleaseState(live)
-    read = await read_draft(client, agent_uuid)
+    else:
+        read = await read_draft(client, agent_uuid)
     is_untouched = (is_new and live is None) or read.get("updatedAt") == read.get("createdAt")
     return ReleaseState(live, read, read if is_untouched else None)
 
@@ -72,12 +75,12 @@ async def go_live(
     settle: float,
 ) -> Agent:
     """Deploy `settings` whole. Both releases are read again first, as a gate may have taken minutes."""
-    live = await read_deployed(client, agent.uuid)
+    live, draft = await both(read_deployed(client, agent.uuid), read_draft(client, agent.uuid))
     if (live or {}).get("uuid") != (expected.live or {}).get("uuid"):
         if live and not differing(settings_of(live, list(settings)), settings):
             return await client.get_agent(agent)
         raise DraftConflictError(f"Someone deployed agent {agent.name!r} meanwhile. Run again.")
-    state = replace(expected, live=live, draft=await read_draft(client, agent.uuid))
+    state = replace(expected, live=live, draft=draft)
     before = state.drafted(list(settings))
     if not force:
         refuse(agent.name, edits(state, settings))
@@ -87,8 +90,10 @@ async def go_live(
         client, agent.uuid, cleared | settings, replacing=live, description=description, settle=settle
     )
     # A draft that outlives the deploy unchanged would look like someone's edits next time.
-    stale = differing(before, settings)
-    if stale and not differing(before, settings_of(await read_draft(client, agent.uuid), list(settings))):
+    if stale := differing(before, settings):
+        deployed, draft = await both(client.get_agent(agent), read_draft(client, agent.uuid))
+        if differing(before, settings_of(draft, list(settings))):
+            return deployed
         await write_draft(client, agent.uuid, {key: settings.get(key) for key in stale})
     return await client.get_agent(agent)
 

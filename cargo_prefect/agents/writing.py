@@ -1,15 +1,15 @@
 """The steps that write a `DesiredAgent` to Cargo, apart from its release."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
-from cargo_prefect.agents.desired import DesiredAgent, FoundAgent, find_agent, read_desired, visible_name
+from cargo_prefect.agents.desired import DesiredAgent, find_agent, read_again, visible_name
 from cargo_prefect.agents.diff import differing
 from cargo_prefect.agents.events import OnEvent, waiting_notice
 from cargo_prefect.agents.knowledge_upload import record_origins, store_knowledge
-from cargo_prefect.api.agents import Agent
-from cargo_prefect.api.base import JSON
+from cargo_prefect.api.agents import Agent, post_agent
+from cargo_prefect.api.base import JSON, payload
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.drafts import lock_agent
 from cargo_prefect.api.lock import confirm_locks, lock
@@ -29,13 +29,11 @@ async def locked(
     on_wait = waiting_notice(on_event, spec.name)
     if (agent := seen.found.agent) is None:
         async with lock(client, f"agent named {visible_name(spec.name)}", on_wait):
-            if (agent := (await find_agent(client, spec)).agent) is None:
-                agent, is_new = await _create_agent(client, seen, settle), True
+            found = await find_agent(client, spec)
+            if (agent := found.agent) is None:
+                agent, is_new = await _create_agent(client, seen, found.workspace_agents, settle), True
     async with lock_agent(client, agent.uuid, on_wait):
-        raw = (await client.request("GET", f"ai/agents/{agent.uuid}", expect="agent"))["agent"]
-        agent = Agent.parse(raw)
-        found = FoundAgent(agent, raw, seen.found.workspace_agents, is_new)
-        yield await read_desired(client, spec, found, resolve_block, onto_draft=seen.onto_draft), agent
+        yield await read_again(client, seen, agent.uuid, resolve_block, is_new=is_new)
 
 
 async def store_files(
@@ -70,17 +68,19 @@ async def update_profile(client: CargoClient, agent: Agent, desired: DesiredAgen
     return Agent.parse(reply["agent"])
 
 
-async def _create_agent(client: CargoClient, desired: DesiredAgent, settle: float) -> Agent:
+async def _create_agent(
+    client: CargoClient, desired: DesiredAgent, existing: Sequence[Agent], settle: float
+) -> Agent:
     """Create the agent without its triggers, which would fire before it has passed its gate."""
     profile = await _profile_with_folder(desired, settle)
     await confirm_locks()
-    return await client.create_agent(
-        desired.spec.name,
+    fields = payload(
+        name=desired.spec.name,
         description=profile.get("description"),
         icon=profile.get("icon"),
         folder_uuid=profile.get("folderUuid"),
-        settle=settle,
     )
+    return await post_agent(client, fields, existing, settle)
 
 
 async def _profile_with_folder(desired: DesiredAgent, settle: float) -> JSON:
