@@ -80,15 +80,16 @@ def slow() -> Iterator[str]:
 
 
 def limited() -> Iterator[str]:
-    """3,000 records, median 3 s, 50 requests/s allowed and not announced"""
-    with bench(latency=3, rate_limit=50) as on:
-        write_input(on.folder / "in.csv", 3000)
-        us = _run(on, 3000, ours.batch, concurrency=SLOTS)
-        yield f"{_line('chat route', 3000, us)}, {us.refused / us.requests:.1%} refused"
-        yield _verdict("times the three-request floor of 180 s", us.seconds / 180, 1.2)
-        yield _verdict("share of requests refused", us.refused / us.requests, 0.02)
-        script = _run(on, 3000, baselines.script, SLOTS)
-        yield f"{_line('script', 3000, script)}, {script.refused / script.requests:.1%} refused"
+    """3,000 records, median 3 s, 50 requests/s allowed and not announced, counted in two ways"""
+    for kind in ("sliding second", "token bucket"):
+        with bench(latency=3, rate_limit=50, sliding_rate_limit=kind == "sliding second") as on:
+            write_input(on.folder / "in.csv", 3000)
+            us = _run(on, 3000, ours.batch, concurrency=SLOTS)
+            yield f"{_line(kind, 3000, us)}, {us.refused / us.requests:.1%} refused"
+            yield _verdict("times the three-request floor of 180 s", us.seconds / 180, 1.1)
+            yield _verdict("share of requests refused", us.refused / us.requests, 0.015)
+            script = _run(on, 3000, baselines.script, SLOTS)
+            yield f"{_line('script', 3000, script)}, {script.refused / script.requests:.1%} refused"
 
 
 def server() -> Iterator[str]:

@@ -243,7 +243,8 @@ class App:
         with world.lock:
             world.tick()
             limit = world.settings.rate_limit
-            if limit is not None and not exchange.download and not world.rate_limit.allows(limit):
+            counter = world.sliding_rate_limit if world.settings.sliding_rate_limit else world.rate_limit
+            if limit is not None and not exchange.download and not counter.allows(limit):
                 return Response(
                     status_code=429, headers={"retry-after": "1"} if world.quirks.retry_after else None
                 )

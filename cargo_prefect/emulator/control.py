@@ -36,6 +36,8 @@ class Options(TypedDict, total=False):
     """The model cost of every answer, in place of tokens times price."""
     rate_limit: float | None
     """Requests a second."""
+    sliding_rate_limit: bool
+    """Whether `rate_limit` holds for every sliding second, and so is no token bucket."""
     quirks: Quirks | None
     seed: int
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass
 from random import Random
 from time import monotonic
@@ -70,4 +71,20 @@ class RateLimit:
         if self._tokens < 1:
             return False
         self._tokens -= 1
+        return True
+
+
+class SlidingRateLimit:
+    """Counts the requests that it allowed in the last second, so it saves nothing up for a burst."""
+
+    def __init__(self) -> None:
+        self._allowed: deque[float] = deque()
+
+    def allows(self, per_second: float) -> bool:
+        now = monotonic()
+        while self._allowed and self._allowed[0] <= now - max(1, 1 / per_second):
+            self._allowed.popleft()
+        if len(self._allowed) >= per_second:
+            return False
+        self._allowed.append(now)
         return True

@@ -14,7 +14,7 @@ from threading import RLock
 from typing import Any, Protocol, TypeVar
 
 from .answers import Responder
-from .faults import ArmedFault, RateLimit
+from .faults import ArmedFault, RateLimit, SlidingRateLimit
 from .quirks import Quirks
 
 Json = dict[str, Any]
@@ -99,6 +99,7 @@ class Settings:
     """The remaining balance."""
     credits_per_answer: float | None = None
     rate_limit: float | None = None
+    sliding_rate_limit: bool = False
     quirks: Quirks = field(default_factory=Quirks.from_env)
     seed: int = 0
 
@@ -145,6 +146,7 @@ class World:
         self.spent = 0.0
         self.faults: list[ArmedFault] = []
         self.rate_limit = RateLimit()
+        self.sliding_rate_limit = SlidingRateLimit()
         self.requests: list[RequestRecord] = []
         self.writes: list[str] = []
 
