@@ -21,9 +21,13 @@ _LOWEST_TRIM = 0.85
 # A second that was partly spent cooling down understates the limit, so a learnt rate falls in steps.
 _DEEPEST_CUT = 0.7
 _SLOWEST_RATE = 2.0
+# With no 429 for this long, the rate has doubled.
+_DOUBLES_AFTER = 35.0
+# What is measured in the wake of the first burst can be far too low, so it is left behind sooner.
+_ROUGH_SECONDS, _ROUGH_DOUBLES_AFTER = 5.0, 10.0
 _FORGET_RATE_AFTER = 120.0
-# Timers fire late, so a paced sender may make up this much lost time.
-_CATCH_UP = 0.02
+# Timers fire late on a busy machine, so a paced sender may make up this much lost time.
+_CATCH_UP = 0.1
 
 
 class Throttle:
@@ -47,9 +51,10 @@ class Throttle:
         self._cooled_at = 0.0
         self._streak = 0
         self._refused: deque[bool] = deque(maxlen=_RECENT)
+        self._starts: deque[float] = deque(maxlen=2000)
         self._accepted_starts: deque[float] = deque(maxlen=2000)
         self._limit = self._rate_when_measured = math.inf
-        self._measured_from = self._measured_at = -math.inf
+        self._paced_since = self._measured_from = self._measured_at = -math.inf
         self._trims_help = True
         self._cut_rate = math.inf
         self._cut_at = -math.inf
@@ -59,12 +64,14 @@ class Throttle:
         """Take a turn and return 0, or return how long to wait before asking again."""
         with self._lock:
             now = time.monotonic()
-            if now < self._not_before:
-                return self._not_before - now
+            rate = self._rate(now)
+            if (wait := max(self._not_before, self._second_ends(rate)) - now) > 0:
+                return wait
             if self._in_flight >= min(limit, self._window) or (self._streak and now < self._probe_at):
                 return 0.02
             self._in_flight += 1
-            self._not_before = max(self._not_before, now - _CATCH_UP) + 1 / self._rate(now)
+            self._starts.append(now)
+            self._not_before = max(self._not_before, now - _CATCH_UP) + 1 / rate
             # While Cargo refuses everything, one request at a time finds out whether it still does.
             self._probe_at = now + self._cool_down()
             return 0.0
@@ -82,6 +89,13 @@ class Throttle:
                 self._note_refused(started, now, retry_after)
             else:
                 self._note_accepted(started)
+
+    def _second_ends(self, rate: float) -> float:
+        """When the next request can start without putting more than `rate` into one sliding second."""
+        if rate > len(self._starts):
+            return -math.inf
+        count = math.ceil(rate)
+        return self._starts[-count] + count / rate
 
     def _note_accepted(self, started: float) -> None:
         self._accepted_starts.append(started)
@@ -119,7 +133,10 @@ class Throttle:
         if accepted:  # An outage says nothing about the limit.
             self._measured_from, self._measured_at = refused_at - 1, now
             self._rate_when_measured = rate = self._rate(now)
-            self._limit = accepted if rate == math.inf else min(rate, max(accepted, _DEEPEST_CUT * rate))
+            if rate == math.inf:
+                self._limit, self._paced_since = accepted, now
+            else:
+                self._limit = min(rate, max(accepted, _DEEPEST_CUT * rate))
             self._trims_help = True
             self._cut(self._limit * (1 - _TRIM), now)
 
@@ -142,7 +159,9 @@ class Throttle:
         if age > _FORGET_RATE_AFTER:
             return math.inf
         creep = _TRIM * min(self._accepted_since_cut / _REQUESTS_PER_TRIM, age / _SECONDS_PER_TRIM)
-        return self._cut_rate * (1 + creep + (age / 35) ** 4)
+        is_rough = self._cut_at - self._paced_since < _ROUGH_SECONDS
+        doubles_after = _ROUGH_DOUBLES_AFTER if is_rough else _DOUBLES_AFTER
+        return self._cut_rate * (1 + creep + (age / doubles_after) ** 4)
 
 
 @cache

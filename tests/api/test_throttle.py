@@ -69,6 +69,12 @@ def test_429s_that_slowing_down_does_not_stop_do_not_slow_everything(clock):
     assert statuses[200] > 0.7 * 100 * SECONDS
 
 
+def test_a_first_measurement_that_is_too_low_is_soon_left_behind(clock):
+    limit = faults.SlidingRateLimit()
+    statuses = send_flat_out(clock, lambda: limit.allows(25 if clock.now < 2 else 50))
+    assert statuses[200] > 0.9 * 50 * SECONDS
+
+
 def test_a_limit_that_falls_is_followed(clock):
     limit = faults.SlidingRateLimit()
     statuses = send_flat_out(clock, lambda: limit.allows(100 if clock.now < SECONDS / 2 else 50))
