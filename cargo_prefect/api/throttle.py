@@ -38,7 +38,7 @@ class Throttle:
     There is no rate until several requests are refused close together. The limit is then measured as the
     requests that Cargo accepted in the second before, and requests are spaced evenly just under it. From
     there the rate creeps up with each accepted request and is trimmed by each 429, which holds it at the
-    limit with under 1% refused, however Cargo counts.
+    limit with about 1% refused, whether Cargo counts by window or with a token bucket.
     """
 
     def __init__(self) -> None:
