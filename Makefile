@@ -9,9 +9,9 @@ export PREFECT_SERVER_ANALYTICS_ENABLED := false
 demo: .venv/.package
 	@$(BIN)/cargo-prefect demo
 
-# The tests mostly wait, so there are more workers than a small machine has cores.
+# Many tests wait, so there are more workers than a small machine has cores.
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 10 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The same tests, with the emulator giving the other answer to everything that is unknown about Cargo.
 test-opposite: .venv/.dev

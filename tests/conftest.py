@@ -7,9 +7,15 @@ from pathlib import Path
 
 import pytest
 
-# Set before Prefect is imported, and inherited by every process that a test starts.
-os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="cargo-prefect-tests-")
-atexit.register(shutil.rmtree, os.environ["PREFECT_HOME"], ignore_errors=True)
+from tests.harness.processes import RUN_FOLDER
+
+# Set before Prefect is imported, and inherited by the workers and every process that a test starts.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ[RUN_FOLDER] = os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="cargo-prefect-")
+    atexit.register(shutil.rmtree, os.environ[RUN_FOLDER], ignore_errors=True)
+# Journals sync every commit, which is quicker in memory than on a disk.
+if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 * 2**30:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 os.environ["DO_NOT_TRACK"] = "1"
 os.environ["PREFECT_SERVER_ANALYTICS_ENABLED"] = "false"
 os.environ["PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW"] = "ignore"
@@ -21,7 +27,7 @@ sys.dont_write_bytecode = False
 # A test that forgets the emulator must not fall back on Cargo's real address.
 os.environ["CARGO_BASE_URL"] = "http://127.0.0.1:9"
 
-pytest_plugins = ["cargo_prefect.testing"]
+pytest_plugins = ["cargo_prefect.testing", "tests.harness.plugin"]
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tests.harness.processes import Process, python
+
 COMMAND = [sys.executable, "-m", "cargo_prefect"]
 SEND = "POST ai/messages"
 SUBMIT = "POST orchestration/actions/execute-batch"
@@ -70,10 +72,9 @@ def once_each(texts):
 def start(*arguments, env=None, short_lease=False, **options):
     """The command line, as a process that the test may kill."""
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    command = [sys.executable, Path(__file__).with_name("short_lease.py")] if short_lease else COMMAND
-    return subprocess.Popen(
-        [*command, *map(str, arguments)], env=os.environ | (env or {}), **streams | options
-    )
+    program = [Path(__file__).with_name("short_lease.py")] if short_lease else COMMAND[1:]
+    command = [python("command"), *program, *map(str, arguments)]
+    return Process(command, env=os.environ | (env or {}), **streams | options)
 
 
 def copy_journal(source, target):

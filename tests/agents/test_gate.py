@@ -1,6 +1,5 @@
 import asyncio
 import re
-import sys
 
 import pytest
 from pydantic import BaseModel, SecretStr, create_model
@@ -8,7 +7,7 @@ from pydantic import BaseModel, SecretStr, create_model
 from cargo_prefect.agents import AgentSpec, apply_agent, plan_agent
 from cargo_prefect.api.errors import CargoError, DraftConflictError, GateError, OutOfCreditsError
 from cargo_prefect.emulator import Answer, Fault, Quirks
-from tests.support import WRITE_ACTION, billed, coder
+from tests.support import WRITE_ACTION, billed, coder, start
 
 pytestmark = pytest.mark.anyio
 
@@ -130,13 +129,11 @@ async def test_after_a_kill_the_next_apply_reuses_or_ends_the_chats(
     cargo_emulator.configure(latency=30)
     spec = "name: S\nsystem_prompt: {}\ngate: [{{prompt: Hi, contains: yes}}]"
     write("a.yaml", spec.format("same"))
-    command = "from cargo_prefect.cli import main; main(['apply', 'a.yaml'])"
-    child = await asyncio.create_subprocess_exec(sys.executable, "-c", command)
-    try:
-        await asyncio.wait_for(until_asked(cargo_emulator), 60)
-    finally:
-        child.kill()
-        await child.wait()
+    with start("apply", "a.yaml") as child:
+        try:
+            await asyncio.wait_for(until_asked(cargo_emulator), 60)
+        finally:
+            child.kill()
     cargo_emulator.advance(31)
     cargo_emulator.configure(latency=0)
     agent = await apply_agent(client, write("a.yaml", spec.format(next_spec)))

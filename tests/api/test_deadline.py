@@ -72,9 +72,12 @@ async def test_an_upload_that_stalls_is_ended_however_much_had_gone(client, carg
     await asyncio.to_thread(cargo.stop)  # Frees the sockets that still hold unsent bytes.
 
 
-async def test_a_large_upload_may_outlast_the_timeout(client, cargo):
+async def test_a_large_upload_may_outlast_the_timeout(client, cargo, monkeypatch):
+    timeout = 2  # Longer than a busy machine stalls.
+    monkeypatch.setattr(transport, "REQUEST_TIMEOUT", timeout)
+    monkeypatch.setattr(transport, "_READ_TIMEOUT", timeout)
     content = b"0123456789" * (LARGE // 10)
-    cargo.inject(Fault("slow_upload", UPLOAD, seconds=2 * TIMEOUT))
+    cargo.inject(Fault("slow_upload", UPLOAD, seconds=2 * timeout))
     await client.upload_file("big.txt", content)
 
     assert len(cargo.requests(UPLOAD)) == 1

@@ -115,6 +115,8 @@ async def test_rows_that_fail_on_every_retry_do_not_keep_new_ones_from_being_sen
     for _pilot in range(20):
         with contextlib.suppress(BatchError):
             await run(companies(200), via=via, max_failure_rate=1)
+        if len(billed(cargo)) == 200:
+            break
     result = await run(companies(500), via=via, retry_failed=True, max_failure_rate=0.5)
 
     assert (result.counts["success"], result.counts["error"]) == (300, 200)

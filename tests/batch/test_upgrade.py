@@ -4,7 +4,6 @@ import asyncio
 import io
 import os
 import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -14,8 +13,9 @@ from pydantic import create_model
 from cargo_prefect.agents import AgentSpec, apply_agent, plan_agent
 from cargo_prefect.api.errors import PromptChangedError
 from cargo_prefect.emulator import Quirks
+from tests.harness.processes import python
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.xdist_group("first-release")]
 
 FIRST_RELEASE = "c66a39f"
 FIT = create_model("Fit", score=(int, ...), note=(str, "none"))
@@ -25,6 +25,10 @@ GATE = {"cases": [{"prompt": "Score Acme", "contains": "score"}]}
 PROGRAM = f"""
 import asyncio, os, sys
 from pydantic import create_model
+
+# The fork server has imported the present release.
+for name in [name for name in sys.modules if name.startswith("cargo_prefect")]:
+    del sys.modules[name]
 import cargo_prefect
 from cargo_prefect.agents import AgentSpec, apply_agent
 from cargo_prefect.api.client import CargoClient
@@ -64,7 +68,7 @@ def old_job(first_release, cargo, unrecorded):
         # A Cargo on which that release worked at all.
         lenient = {"strict_schemas": False, "batch_kind": "records", "outputs_export_refuses_batches": False}
         cargo.configure(quirks=Quirks.from_env(**lenient))
-        command, env = [sys.executable, "-c", PROGRAM, via, whose], os.environ | {"PYTHONPATH": "."}
+        command, env = [python("command"), "-c", PROGRAM, via, whose], os.environ | {"PYTHONPATH": "."}
         await asyncio.to_thread(subprocess.run, command, cwd=first_release, env=env, check=True)
         cargo.configure(quirks=Quirks.from_env())
         assert len(cargo.ledger()) == 13

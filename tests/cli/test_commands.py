@@ -135,7 +135,7 @@ def test_jobs_are_listed_shown_forgotten_and_pruned(cargo):
 
 def test_ctrl_c_leaves_the_work_running_until_the_job_is_cancelled(cargo):
     cargo.configure(latency=600)
-    with start(*RUN, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)) as process:
+    with start(*RUN) as process:
         wait_until(lambda: len(cargo.ledger()) == 6)
         process.send_signal(signal.SIGINT)
         output, _ = process.communicate()

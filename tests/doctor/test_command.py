@@ -1,9 +1,7 @@
-import os
 import re
 import signal
 import socket
 import subprocess
-import sys
 import time
 import uuid
 
@@ -13,6 +11,7 @@ from prefect.settings import PREFECT_API_URL, PREFECT_SERVER_EPHEMERAL_ENABLED, 
 
 from cargo_prefect.cli import main
 from cargo_prefect.emulator import Fault, Quirks
+from tests.harness.processes import Process, python
 
 
 def run(*arguments, prefect_url=None, ephemeral=True):
@@ -129,7 +128,6 @@ def test_prefect_fails_when_no_flow_could_run(cargo, closed_port):
     assert failed(run(ephemeral=False)) == ["prefect"]
 
 
-@pytest.mark.xdist_group("prefect")
 def test_a_prefect_server_and_saved_blocks_pass(cargo_credentials, prefect_server, tmp_path):
     from prefect.blocks.system import Secret
 
@@ -151,13 +149,8 @@ def test_missing_credentials_are_bad_usage():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 async def test_a_signal_ends_in_a_clean_workspace_and_a_report(cargo, belongings, number):
     cargo.configure(latency=1000)
-    # A shell starts background jobs with Ctrl-C ignored.
-    code = (
-        "import signal as s; s.signal(2, s.default_int_handler); from cargo_prefect.cli import main; main()"
-    )
-    environment = {key: value for key, value in os.environ.items() if key != "PREFECT_API_URL"}
-    command = [sys.executable, "-c", code, "doctor", "--spend"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    command = [python("flow"), "-m", "cargo_prefect", "doctor", "--spend"]
+    with Process(command, stdout=subprocess.PIPE, text=True) as process:
         while not cargo.ledger() and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(number)

@@ -1,12 +1,16 @@
 import csv
 import json
+import os
 import time
 from pathlib import Path
 
+import httpx
 from prefect import get_client
 from prefect.events.worker import EventsWorker
 
 ROOT = Path(__file__).parents[2]
+BLOCK = f"cargo-{os.getpid()}"
+"""The name of the credentials block. Each worker has its own, since they share a Prefect server."""
 
 
 def until(look, seconds=30):
@@ -28,9 +32,14 @@ def artifacts(flow_run):
     return {artifact["metadata_"]["cargo"]: artifact for artifact in found if artifact["metadata_"]}
 
 
-def stored_events(prefix, resource=None):
+def stored_events(prefix, resource=None, since=None):
     wanted = {"event": {"prefix": [prefix]}} | ({"resource": {"id": [resource]}} if resource else {})
-    return post("/events/filter", filter=wanted, limit=50)["events"]
+    if since:
+        wanted["occurred"] = {"since": since.isoformat()}
+    pages = [post("/events/filter", filter=wanted, limit=50)]
+    while following := pages[-1]["next_page"]:
+        pages.append(httpx.get(following, trust_env=False).json())
+    return [event for page in pages for event in page["events"]]
 
 
 def events(prefix, resource=None, at_least=1):

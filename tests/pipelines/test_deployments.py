@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import uuid
@@ -14,6 +13,7 @@ import httpx
 import pytest
 
 from cargo_prefect.emulator import Answer, Emulator
+from tests.harness.processes import python
 from tests.pipelines.helpers import ROOT, read_csv, read_lines, until, write_leads
 
 pytestmark = [pytest.mark.xdist_group("deployments"), pytest.mark.timeout(600)]
@@ -23,45 +23,35 @@ RESEARCH, NIGHTLY = "account-research/weekly", "lead-classification/nightly"
 MONITOR = "account-monitor/every-15-minutes"
 
 
-class Api(httpx.Client):
-    def send(self, request, **options):
-        """The server answers 503 while its SQLite file is locked, and expects the request again."""
-        send = super().send
-        return until(lambda: (reply := send(request, **options)).status_code != 503 and reply, 60)
+def forked(command):
+    """The arguments that run a `python` or `prefect` command from the fork server."""
+    program, *arguments = command.split()
+    script = [] if program == "python" else [Path(sys.executable).with_name(program)]
+    return [python("flow"), *script, *arguments]
 
 
 class Site:
-    def __init__(self, folder, cargo, stack):
+    def __init__(self, folder, url, cargo, stack):
         self.folder, self.cargo, self.stack = folder, cargo, stack
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self.api = stack.enter_context(Api(base_url=f"http://127.0.0.1:{self.port}/api", timeout=60))
+        self.api = stack.enter_context(httpx.Client(base_url=url, timeout=60, trust_env=False))
         self.env = {
-            **{name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")},
+            **os.environ,
             **cargo.env(),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PREFECT_HOME": str(folder / "home"),
-            "PREFECT_API_URL": str(self.api.base_url).rstrip("/"),
-            "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-            "PREFECT_SERVER_UI_ENABLED": "false",
-            "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": "false",
-            "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+            "PREFECT_API_URL": url,
             "PREFECT_WORKER_QUERY_SECONDS": "1",
         }
 
     def call(self, command):
-        done = subprocess.run(command.split(), cwd=self.folder, env=self.env, capture_output=True, text=True)
+        done = subprocess.run(forked(command), cwd=self.folder, env=self.env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
     def start(self, command):
         """Its output goes to the test's own, which pytest shows after a failure."""
-        process = subprocess.Popen(command.split(), cwd=self.folder, env=self.env, start_new_session=True)
+        process = subprocess.Popen(forked(command), cwd=self.folder, env=self.env, start_new_session=True)
         self.stack.callback(process.wait)
         self.stack.callback(os.killpg, process.pid, signal.SIGKILL)
-
-    def is_up(self):
-        with contextlib.suppress(httpx.TransportError):
-            return self.api.get("health").is_success
 
     def post(self, path, **body):
         return self.api.post(path, json=body).raise_for_status().json()
@@ -88,19 +78,18 @@ class Site:
     def paid(self, text):
         return [charge for charge in self.cargo.ledger() if text in charge.prompt]
 
-    def event(self, name):
-        return until(lambda: self.post("events/filter", filter={"event": {"name": [name]}})["events"], 60)
+    def event(self, name, *runs):
+        wanted = {"event": {"name": [name]}, "related": {"id": [f"prefect.flow-run.{run}" for run in runs]}}
+        return until(lambda: self.post("events/filter", filter=wanted)["events"], 60)
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def site(tmp_path_factory, prefect_server):
     folder = tmp_path_factory.mktemp("site")
     for part in ("flows", "blocks", "deployments"):
         shutil.copytree(ROOT / part, folder / part)
     with Emulator(credits_per_answer=0.5) as cargo, contextlib.ExitStack() as stack:
-        site = Site(folder, cargo, stack)
-        site.start(f"prefect server start --host 127.0.0.1 --port {site.port}")
-        until(site.is_up, PATIENCE)
+        site = Site(folder, prefect_server, cargo, stack)
         site.call("prefect block register --module cargo_prefect.blocks")
         site.call("python blocks/save_blocks.py")
         site.call("prefect work-pool create cargo --type process")
@@ -148,14 +137,14 @@ def test_all_three_run_to_completion_with_an_approval_on_the_way(site):
     assert len(site.paid("brief")) == len(read_lines(site.folder / "output/research")) == 5
     topics = ("plan", "gate", "release", "estimate", "progress", "summary")
     until(lambda: site.artifacts(nightly) == set(topics))
-    assert site.event("cargo.batch.finished")
+    assert site.event("cargo.batch.finished", nightly)
 
     site.cargo.advance(901)
-    site.wait(site.run(MONITOR, action="stop"))
+    site.wait(stopping := site.run(MONITOR, action="stop"))
     site.cargo.advance(9000)
     assert len(site.paid("Check for anything new")) == 1
     assert len(read_lines(site.folder / "output/heartbeat")) == 2
-    assert site.event("cargo.heartbeat.finding")
+    assert site.event("cargo.heartbeat.finding", monitor, stopping)
 
 
 def test_cancelling_in_mid_run_cancels_the_messages_on_cargo(site):

@@ -1,6 +1,7 @@
 """The three flows, run in this process."""
 
 import contextvars
+import functools
 import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +19,9 @@ from cargo_prefect.tasks.history import RunHistory
 from flows.classification import classification
 from flows.heartbeat import heartbeat
 from flows.research import research
-from tests.pipelines.helpers import artifacts, events, post, read_csv, read_lines, until, write_leads
+from tests.pipelines.helpers import BLOCK, artifacts, events, post, read_csv, read_lines, until, write_leads
 
-pytestmark = pytest.mark.xdist_group("prefect")
+classify = functools.partial(classification, credentials=BLOCK)
 
 
 class Market:
@@ -41,7 +42,7 @@ class Market:
         (path := self.folder / "accounts.csv").write_text(
             "company,domain\n" + "".join(f"Firm,{name}\n" for name in self.facts)
         )
-        changes = pipeline(str(path), str(self.folder / "out"))
+        changes = pipeline(str(path), str(self.folder / "out"), credentials=BLOCK)
         return [tuple(filter(None, change.values())) for change in changes]
 
 
@@ -75,13 +76,14 @@ def test_a_retry_after_the_output_pays_nothing_and_reports_the_same(market, carg
     attempts = []
 
     @flow
-    def child(*args):
-        attempts.append(research.fn(*args))
+    def child(accounts, folder, credentials):
+        attempts.append(research.fn(accounts, folder, credentials=credentials))
         if len(attempts) == 1:
             raise RuntimeError("After the files were written.")
         return attempts[-1]
 
-    retried = flow(lambda a, b: child(a, b), retries=1) if inside_a_parent else child.with_options(retries=1)
+    parent = flow(lambda accounts, folder, credentials: child(accounts, folder, credentials), retries=1)
+    retried = parent if inside_a_parent else child.with_options(retries=1)
     assert market.run(retried, a=STRONG) == [("a", "changed", "fit", "weak", "strong")]
     assert attempts[0] == attempts[1]
     assert len(cargo_emulator.ledger()) == 22
@@ -104,8 +106,8 @@ def paid_leads(emulator):
 def test_classification_pays_only_for_new_rows_and_lists_the_failed(cargo, cargo_emulator, tmp_path):
     cargo_emulator.configure(responder=lambda q: Answer(error="Overloaded.") if "Bad" in q.prompt else None)
     names = ["Bad", *(f"Firm {n}" for n in range(30))]
-    classification(write_leads(tmp_path / "leads.csv", names), str(tmp_path / "out"))
-    classification(write_leads(tmp_path / "leads.csv", ["New", *names]), str(tmp_path / "out"))
+    classify(write_leads(tmp_path / "leads.csv", names), str(tmp_path / "out"))
+    classify(write_leads(tmp_path / "leads.csv", ["New", *names]), str(tmp_path / "out"))
     assert len(paid_leads(cargo_emulator)) == len(set(paid_leads(cargo_emulator))) == 32
     table = read_csv(tmp_path / "out/classified.csv")
     assert [row["Company"] for row in table if row["cargo_answer.intent"]] == ["New", *names[1:]]
@@ -117,7 +119,7 @@ def test_classification_stops_at_its_cap_with_both_files_written(cargo, cargo_em
     cargo_emulator.configure(credits_per_answer=0.1)
     leads, job = write_leads(tmp_path / "leads.csv", range(50)), str(uuid.uuid4())
     with pytest.raises(BatchError, match="cap"):
-        classification(leads, str(tmp_path), job=job, max_credits=3)
+        classify(leads, str(tmp_path), job=job, max_credits=3)
     assert len(paid_leads(cargo_emulator)) == 30
     assert (len(read_csv(tmp_path / "classified.csv")), read_csv(tmp_path / "failed.csv")) == (50, [])
     [event] = events("cargo.batch", f"cargo.job.{job}")
@@ -129,14 +131,14 @@ def test_a_declined_spend_sends_only_the_sample(cargo, cargo_emulator, tmp_path)
     leads = write_leads(tmp_path / "leads.csv", range(50))
 
     def decline():
-        paused = {"state": {"type": {"any_": ["PAUSED"]}}}
+        paused = {"state": {"type": {"any_": ["PAUSED"]}}, "deployment_id": {"is_null_": True}}
         [run] = until(lambda: post("/flow_runs/filter", flow_runs=paused), 90)
         until(lambda: len(post(f"/flow_runs/{run['id']}/input/filter", prefix="paused", limit=5)) == 2)
         resume_flow_run(run["id"], run_input={"decision": "decline"})
 
     with ThreadPoolExecutor() as pool:
         declining = pool.submit(contextvars.copy_context().run, decline)
-        state = classification(leads, str(tmp_path), return_state=True)
+        state = classify(leads, str(tmp_path), return_state=True)
         declining.result()
     assert state.is_cancelled()
     assert len(paid_leads(cargo_emulator)) == 20
@@ -144,7 +146,7 @@ def test_a_declined_spend_sends_only_the_sample(cargo, cargo_emulator, tmp_path)
 
 def test_a_classifier_that_fails_its_gate_classifies_nothing(cargo, cargo_emulator, tmp_path):
     cargo_emulator.configure(responder=lambda q: {"intent": "buy", "urgency": "low", "reason": "Always."})
-    state = classification(write_leads(tmp_path / "leads.csv", "ab"), str(tmp_path), return_state=True)
+    state = classify(write_leads(tmp_path / "leads.csv", "ab"), str(tmp_path), return_state=True)
     assert isinstance(state.result(raise_on_failure=False), GateError)
     assert paid_leads(cargo_emulator) == []
     assert "Failed: 1 of 4" in artifacts(state.state_details.flow_run_id)["gate"]["description"]
@@ -159,7 +161,7 @@ def monitor(cargo, cargo_emulator, tmp_path):
     name = uuid.uuid4().hex
 
     def run(action="watch", **options):
-        return heartbeat(action, name, str(tmp_path / "out"), **options)
+        return heartbeat(action, name, str(tmp_path / "out"), credentials=BLOCK, **options)
 
     run()
     cargo_emulator.advance(2 * 900 + 1)
@@ -205,7 +207,7 @@ def test_a_folder_that_cannot_be_made_does_not_keep_a_monitor_from_stopping(
 ):
     (tmp_path / "file").touch()
     with pytest.raises(CargoError, match="no longer spends"):
-        heartbeat("stop", monitor.name, str(tmp_path / "file/out"))
+        heartbeat("stop", monitor.name, str(tmp_path / "file/out"), credentials=BLOCK)
     cargo_emulator.advance(9000)
     monitor()
     assert len(read_lines(tmp_path / "out")) == len(cargo_emulator.ledger()) == 3

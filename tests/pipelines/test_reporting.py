@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 import uuid
+from datetime import UTC, datetime
 from html.parser import HTMLParser
 
 import pytest
@@ -19,8 +20,6 @@ from cargo_prefect.reporting import artifacts as artifacts_module
 from cargo_prefect.reporting import markup
 from cargo_prefect.tasks import aio
 from tests.pipelines.helpers import artifacts, events, post, stored_events, until
-
-pytestmark = pytest.mark.xdist_group("prefect")
 
 HOSTILE = "![i](http://127.0.0.1/i.png) <script>a()</script> http://127.0.0.1/b `c` a|b \\| **d**"
 OURS = {"p", "a", "h3", "pre", "table", "thead", "tbody", "tr", "th", "td"}
@@ -41,6 +40,11 @@ class Rendered(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+@pytest.fixture
+def cargo(prefect_server, cargo_credentials):
+    return cargo_credentials
 
 
 def run(work):
@@ -96,6 +100,7 @@ def test_a_run_shows_its_agent_counts_and_causes_but_no_event_quotes_a_record(ca
         agent = await aio.apply_agent(cargo, AgentSpec(name=name))
         await aio.run_batch(cargo, agent, rows, prompt="{name}", job=job)
 
+    began = datetime.now(UTC)
     state = asyncio.run(flow(work)(return_state=True))
     flow_run = state.state_details.flow_run_id
     assert state.is_failed()
@@ -108,7 +113,7 @@ def test_a_run_shows_its_agent_counts_and_causes_but_no_event_quotes_a_record(ca
     assert f"prefect.flow-run.{flow_run}" in str(failed["related"])
     [deployed] = events("cargo.agent", f"cargo.agent.{name}")
     assert deployed["payload"]["agent_url"] in found["summary"]["data"]
-    everything = str([stored_events("cargo."), stored_events("prefect.artifact")])
+    everything = str([stored_events(prefix, since=began) for prefix in ("cargo.", "prefect.artifact")])
     assert "Confidential" not in everything
     assert cargo_emulator.token not in everything + str(found)
     until(lambda: task_names(flow_run) == {f"apply_agent: {name}", f"run_batch: {name}"})

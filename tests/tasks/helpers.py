@@ -1,10 +1,10 @@
 import os
-import sys
 
 from prefect import get_client
 from prefect.settings import get_current_settings
 from prefect.states import Cancelling
 
+from tests.harness.processes import python
 from tests.support import prompts
 
 BATCH = {"prompt": "Score {Company}", "job": "scores"}
@@ -35,8 +35,8 @@ def cancel(flow_run_id):
         prefect.set_flow_run_state(flow_run_id, Cancelling(), force=True)
 
 
-def worker(flow_name, flow_run_id, folder):
-    """Arguments for `subprocess` that run a flow of `deployed.py` as a worker would, on an empty disk."""
+def worker(flow_name, flow_run_id, folder, program=None):
+    """Arguments for `Process` that run a flow of `deployed.py` as a worker would, on an empty disk."""
     folder.mkdir()
     entrypoint = f"{os.path.dirname(__file__)}/deployed.py:{flow_name}"
     env = {
@@ -44,5 +44,5 @@ def worker(flow_name, flow_run_id, folder):
         "PREFECT_HOME": str(folder),
         "PREFECT__FLOW_RUN_ID": str(flow_run_id),
     }
-    command = [sys.executable, "-m", "prefect.flow_engine", entrypoint]
+    command = [program or python("flow"), "-m", "prefect.flow_engine", entrypoint]
     return {"args": command, "cwd": folder, "env": os.environ | env}

@@ -18,7 +18,7 @@ from cargo_prefect.tasks import aio, apply_agent, ask, run_batch
 from tests.support import billed, companies, once_each, prompts, read_csv, write_csv
 from tests.tasks.helpers import BATCH, fails_once
 
-pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
+pytestmark = pytest.mark.usefixtures("prefect_server")
 
 
 class Fit(BaseModel):
@@ -33,11 +33,11 @@ def test_the_main_flow_run_twice_creates_deploys_and_bills_nothing(
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/profile.md").write_text("We sell to data teams.")
     write_csv("accounts.csv", [row | {"Website": "example.com"} for row in companies(25)])
-    cargo.save("prod", overwrite=True)
+    cargo.save("main-flow", overwrite=True)
 
     @flow
     def score_accounts(path: str) -> None:
-        cargo = CargoCredentials.load("prod")
+        cargo = CargoCredentials.load("main-flow")
         spec = AgentSpec(
             name="Account scorer",
             model="gpt-6-luna",
@@ -182,19 +182,19 @@ def test_a_flow_runs_retries_share_its_cap(cargo_emulator, cargo):
 
 def test_a_global_concurrency_limit_bounds_the_records_in_flight_across_runs(cargo_emulator, cargo):
     with get_client(sync_client=True) as prefect:
-        prefect.create_global_concurrency_limit(GlobalConcurrencyLimitCreate(name="cargo", limit=3))
+        prefect.create_global_concurrency_limit(GlobalConcurrencyLimitCreate(name="three", limit=3))
     times = []
     cargo_emulator.configure(responder=lambda question: times.append(time.monotonic()), latency=0.5)
 
     @flow
     def pipeline():
-        with pytest.raises(InputError, match="no global concurrency limit 'crago'"):
-            run_batch(cargo, "Scorer", companies(1), concurrency_limit="crago", **BATCH)
+        with pytest.raises(InputError, match="no global concurrency limit 'trhee'"):
+            run_batch(cargo, "Scorer", companies(1), concurrency_limit="trhee", **BATCH)
         run_batch.map(
             cargo,
             "Scorer",
             [companies(4), companies(4, 4)],
-            concurrency_limit="cargo",
+            concurrency_limit="three",
             prompt="Score {Company}",
             job=["a", "b"],
         ).result()
@@ -205,16 +205,16 @@ def test_a_global_concurrency_limit_bounds_the_records_in_flight_across_runs(car
 
 
 def test_a_saved_agent_block_asks_and_runs_batches(cargo):
-    CargoAgent(credentials=cargo, agent="Scorer").save("scorer", overwrite=True)
+    CargoAgent(credentials=cargo, agent="Scorer").save("saved-scorer", overwrite=True)
 
     @flow
     def pipeline():
-        scorer = CargoAgent.load("scorer")
+        scorer = CargoAgent.load("saved-scorer")
         return scorer.ask("Hello").text, scorer.run_batch(companies(2), **BATCH).sent
 
     @flow
     async def async_pipeline():
-        scorer = await CargoAgent.aload("scorer")
+        scorer = await CargoAgent.aload("saved-scorer")
         return (await scorer.aask("Hello")).text, (await scorer.arun_batch(companies(3), **BATCH)).sent
 
     assert pipeline() == (default_answer("Hello"), 2)

@@ -9,7 +9,7 @@ from cargo_prefect.api.errors import ProtocolError
 from cargo_prefect.emulator import Quirks
 from cargo_prefect.tasks import ask
 
-pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
+pytestmark = pytest.mark.usefixtures("prefect_server")
 
 
 class Fit(BaseModel):

@@ -13,7 +13,7 @@ from cargo_prefect import tasks
 from tests.support import companies, wait_until
 from tests.tasks.helpers import BATCH
 
-pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
+pytestmark = pytest.mark.usefixtures("prefect_server")
 
 
 class Traffic:

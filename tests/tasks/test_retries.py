@@ -1,6 +1,7 @@
 """A retry creates and spends nothing more, and equal calls that are meant stay separate."""
 
 import subprocess
+import sys
 from uuid import uuid4
 
 import pytest
@@ -15,11 +16,12 @@ from cargo_prefect import tasks
 from cargo_prefect.api.errors import OutcomeUnknownError, OutOfCreditsError, UnavailableError
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.emulator import Fault
+from tests.harness.processes import Process
 from tests.support import SUBMIT, billed, companies, once_each, prompts, wait_until
 from tests.tasks import deployed
 from tests.tasks.helpers import BATCH, RECORDS, fails_once, scorer_action, worker
 
-pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
+pytestmark = pytest.mark.usefixtures("prefect_server")
 
 
 def test_equal_asks_in_a_process_pool_are_separate_and_a_retry_bills_nothing(cargo, cargo_emulator):
@@ -191,11 +193,12 @@ def test_a_run_killed_before_its_reply_is_retried_on_an_empty_disk(cargo, cargo_
     cargo_emulator.inject(Fault("slow", SUBMIT, when="after", seconds=5))
     with get_client(sync_client=True) as prefect:
         run = prefect.create_flow_run(deployed.create_and_start, parameters=parameters)
-        with subprocess.Popen(**worker("create_and_start", run.id, tmp_path / "first")) as process:
+        with Process(**worker("create_and_start", run.id, tmp_path / "first")) as process:
             wait_until(cargo_emulator.ledger, 120)
             process.kill()
         prefect.set_flow_run_state(run.id, Scheduled(), force=True)
-    subprocess.run(**worker("create_and_start", run.id, tmp_path / "second"), check=True)
+    # A new interpreter, since the calls must be recognised under another hash seed.
+    subprocess.run(**worker("create_and_start", run.id, tmp_path / "second", sys.executable), check=True)
 
     assert len(cargo_emulator.requests("POST ai/agents")) == 1
     assert [each.batch_uuid for each in cargo_emulator.ledger()] == [

@@ -17,13 +17,13 @@ from prefect.task_runners import ProcessPoolTaskRunner
 from cargo_prefect import tasks
 from cargo_prefect.emulator import Fault
 from cargo_prefect.tasks import aio
+from tests.harness.processes import Process
 from tests.support import SEND, SUBMIT, companies, prompts, wait_until
 from tests.tasks import deployed
 from tests.tasks.helpers import BATCH, RECORDS, cancel, scorer_action, statuses, worker
 
 pytestmark = [
     pytest.mark.usefixtures("prefect_server"),
-    pytest.mark.xdist_group("prefect"),
     # Prefect uses SIGALRM for its timeouts, as it does for users, only if nothing else has taken it.
     pytest.mark.timeout(300, method="thread"),
 ]
@@ -169,7 +169,7 @@ def test_a_signal_cancels_the_work_only_if_the_run_is_cancelled(
     with get_client(sync_client=True) as prefect:
         run = prefect.create_flow_run(getattr(deployed, name))
     options = worker(name, run.id, tmp_path / "disk")
-    with subprocess.Popen(**options, stderr=subprocess.PIPE, text=True) as process:
+    with Process(**options, stderr=subprocess.PIPE, text=True) as process:
         wait_until((tmp_path / "disk/sent").exists, 100)
         if cancelled:
             cancel(run.id)
