@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from cargo_prefect.api.client import CargoClient
     from cargo_prefect.api.errors import BatchError, CargoError, InputError
     from cargo_prefect.batch.estimate import Estimate
+    from cargo_prefect.batch.options import Packing
+    from cargo_prefect.batch.packing.audit import Audit
     from cargo_prefect.batch.result import BatchResult
     from cargo_prefect.blocks import CargoAgent, CargoCredentials
     from cargo_prefect.chat.handle import MessageHandle
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "AgentSpec",
+    "Audit",
     "BatchError",
     "BatchResult",
     "CargoAgent",
@@ -28,6 +31,7 @@ __all__ = [
     "Estimate",
     "InputError",
     "MessageHandle",
+    "Packing",
     "Plan",
     "Reply",
 ]
@@ -39,6 +43,8 @@ _HOMES = {
     "api.client": ("CargoClient",),
     "api.errors": ("BatchError", "CargoError", "InputError"),
     "batch.result": ("BatchResult",),
+    "batch.options": ("Packing",),
+    "batch.packing.audit": ("Audit",),
     "batch.estimate": ("Estimate",),
     "blocks": ("CargoAgent", "CargoCredentials"),
     "chat.handle": ("MessageHandle",),

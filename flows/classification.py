@@ -22,6 +22,7 @@ def classification(
     job: str = "lead-classification",
     approve_above: float | None = 10,
     max_credits: float | None = 50,
+    pack: int | None = None,
     on_agent_change: Literal["stop", "reuse", "ask_again"] = "stop",
     on_prompt_change: Literal["stop", "reuse", "ask_again"] = "stop",
     journal: str | None = None,
@@ -36,6 +37,7 @@ def classification(
         job: Within one job, a lead is paid for once.
         approve_above: The run pauses for approval if it would cost more credits than this. None never does.
         max_credits: The most that this run may spend on leads, approved or not. None for no cap.
+        pack: Up to this many leads share a message, if an audit shows that the answers stay the same.
         on_agent_change: What to do with earlier answers once the agent has changed.
         on_prompt_change: The same, once this flow's prompt has been edited.
         journal: Name of a Secret block that holds a PostgreSQL URL. Without it, SQLite on the worker.
@@ -47,6 +49,7 @@ def classification(
         "job": job,
         "to": files / "classified.csv",
         "max_credits": max_credits,
+        "pack": pack,
         "max_failure_rate": 0.05,
         "on_agent_change": on_agent_change,
         "on_prompt_change": on_prompt_change,

@@ -22,6 +22,8 @@ class LanguageModel(Model):
     integration_slug: str
     connector_uuid: str
     is_reasoning: bool = False
+    context_window_tokens_limit: int | None = None
+    output_tokens_limit: int | None = None
     credits: JSON | None = None
 
     @property

@@ -1,12 +1,11 @@
 """A prompt's stored outcomes, and the policy that says which of them stand and which are asked again."""
 
-import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from cargo_prefect.api.errors import InvalidAnswerError
-from cargo_prefect.batch.options import BatchRequest
+from cargo_prefect.batch.options import CLOCK_MARGIN, BatchRequest
 from cargo_prefect.chat.schema import OutputSchema
 
 Stored = Literal[
@@ -17,17 +16,12 @@ Stored = Literal[
     "interrupted",  # Cancelled with its run.
     "not_sent",  # For want of credits, or because no send landed.
     "refused",  # Cargo did not take it, so it cost nothing.
+    "unused",  # Its pack was paid for, and gave it no answer that counts.
 ]
-RESUMED: tuple[Stored, ...] = ("interrupted", "not_sent", "refused")
+RESUMED: tuple[Stored, ...] = ("interrupted", "not_sent", "refused", "unused")
 """These leave nothing to keep, so the next run sends the prompt again unasked."""
 
-_OLDER_KEPT = 8
-
-
-def keyer(salt: str) -> Callable[[str], bytes]:
-    """The function that gives a prompt's key. The salt stands for the agent's settings and the schema."""
-    prefix = f"{salt}\n".encode()
-    return lambda prompt: hashlib.sha256(prefix + prompt.encode("utf-8", "surrogatepass")).digest()[:16]
+_OLDER_KEPT, _UNUSED_KEPT = 8, 24
 
 
 def encode(text: str | None) -> bytes | None:
@@ -50,6 +44,9 @@ class Answer(NamedTuple):
     chat: str | None
     scope: str | None
     answered_at: float
+    pack: str | None = None
+    """Names the message that it shared with other rows, if it did."""
+    pack_size: int | None = None
     older: bytes | None = None
     """As JSON; read them with `history`."""
 
@@ -65,24 +62,56 @@ class Answer(NamedTuple):
 
     def with_older(self, older: Iterable["Answer"]) -> "Answer":
         rows = [
-            (a.status, decode(a.text), decode(a.error), a.credits, a.chat, a.scope, a.answered_at)
+            (
+                a.status,
+                decode(a.text),
+                decode(a.error),
+                a.credits,
+                a.chat,
+                a.scope,
+                a.answered_at,
+                a.pack,
+                a.pack_size,
+            )
             for a in older
         ]
         return self._replace(older=json.dumps(rows).encode() if rows else None)
+
+    def unused_around(self, outcome: "Answer | None") -> list["Answer"]:
+        """The unused asks that led to one of the outcomes. For None, those since the newest that counts."""
+        spell: list[Answer] = []
+        is_met = outcome is None
+        for each in self.history():
+            if each.status == "unused":
+                spell += [] if outcome and outcome.pack and each.pack == outcome.pack else [each]
+            elif outcome and each[1:-1] == outcome[1:-1]:
+                is_met = True
+            elif each.status not in RESUMED:
+                if is_met:
+                    break
+                spell = []
+        return spell
 
 
 def merge(key: bytes, answers: Iterable[Answer]) -> Answer:
     """One entry under `key` for several outcomes of the same question, each counted once."""
     outcomes: dict[Any, Answer] = {}
     every = (outcome for answer in answers for outcome in answer.history())
-    for outcome in sorted(every, key=lambda outcome: -outcome.answered_at):
-        outcomes.setdefault((outcome.chat, outcome.status, outcome.text), outcome)
+    for outcome in sorted(every, key=_age):
+        outcomes.setdefault((outcome.chat, outcome.pack, outcome.status, outcome.text), outcome)
     newest, *older = outcomes.values()
     answered = [outcome for outcome in older if outcome.status == "answered"]
     if len(answered) > _OLDER_KEPT:  # The oldest is the likeliest to have been kept for being valid.
         answered[_OLDER_KEPT - 1 :] = answered[-1:]
     paid = [outcome for outcome in older if outcome.status not in RESUMED]
-    return newest._replace(key=key).with_older(answered or (paid[:1] if newest.status in RESUMED else []))
+    kept = answered or (paid[:1] if newest.status in RESUMED else [])
+    unused = [outcome for outcome in older if outcome.status == "unused"][:_UNUSED_KEPT]
+    return newest._replace(key=key).with_older(sorted(kept + unused, key=_age))
+
+
+def _age(outcome: Answer) -> float:
+    """Sorts the newest first. An unused ask goes behind the ask that followed it, whatever the clocks say."""
+    return CLOCK_MARGIN * (outcome.status == "unused") - outcome.answered_at
 
 
 class Policy:
@@ -96,6 +125,7 @@ class Policy:
         self._schema = schema
         self.started_at = started_at
         self.retry_failed = request.retry_failed
+        self.is_packed = request.packing is not None
 
     def judge(self, text: str) -> tuple[Any, str | None]:
         """An answer's value, and why it is invalid if it is."""
@@ -115,9 +145,15 @@ class Policy:
 
     def is_retry(self, earlier: Answer | None) -> bool:
         """Whether a prompt has failed before, so that failing again says little about the others."""
+        if earlier and earlier.status == "unused":
+            earlier = next((each for each in earlier.history() if each.status != "unused"), None)
         return bool(
             earlier and earlier.status not in ("interrupted", "not_sent") and not self.is_expired(earlier)
         )
+
+    def has_answer(self, answer: Answer | None) -> bool:
+        """Whether a prompt has a valid answer that has not expired."""
+        return answer is not None and self.is_valid(best := self.best(answer)) and not self.is_expired(best)
 
     def best(self, answer: Answer) -> Answer:
         """The outcome that stands: the newest valid one, or else the newest that was paid for."""
@@ -130,6 +166,8 @@ class Policy:
     def needs_sending(self, answer: Answer | None) -> bool:
         if answer is None:
             return True
+        if answer.status == "unused":
+            return not self.has_answer(answer)
         deciding = answer if self.is_expired(best := self.best(answer)) else best
         if deciding.status in ("interrupted", "not_sent") or self.is_expired(deciding):
             return True

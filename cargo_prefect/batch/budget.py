@@ -1,10 +1,15 @@
-"""How many more records a run may send, given its spending caps and its failures."""
+"""How many more messages a run may send, given its spending caps and its failures.
+
+Cargo bills by the message, so a pack counts as one record here.
+"""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
+
+from cargo_prefect.batch.attempt import Outcome
 
 Limit = Literal["max_credits", "max_job_credits", "unknown_cost"]
 
@@ -41,6 +46,18 @@ class Spend:
             self.priced += answered
             self.dearest = max(self.dearest, cost, dearest)
 
+    def book_rows(self, outcomes: Iterable[Outcome]) -> None:
+        """Book each message once, from the outcomes of its rows."""
+        packs: defaultdict[str, list[Outcome]] = defaultdict(list)
+        for outcome in outcomes:
+            if outcome.pack:
+                packs[outcome.pack].append(outcome)
+            else:
+                self.book(outcome.cost, outcome.status == "answered", outcome.dearest)
+        for rows in packs.values():
+            share, is_answered = rows[0].cost, any(row.status == "answered" for row in rows)
+            self.book(None if share is None else share * len(rows), is_answered, rows[0].dearest)
+
     @property
     def price(self) -> float | None:
         return self.spent / self.priced if self.priced else None
@@ -66,7 +83,7 @@ class FailureRate:
 
 
 class Ramp:
-    """Holds a capped run to three times as many rows as it has had back without a gap.
+    """Holds a capped run to three times as many messages as it has had back without a gap.
 
     Cheap answers tend to come back first. Counted as they arrive, they would let dear rows out unpriced.
     """
@@ -74,11 +91,11 @@ class Ramp:
     def __init__(self) -> None:
         self._started = 0
         self._open: dict[str, int] = {}
-        """How many rows had started before each open attempt."""
+        """How many messages had started before each open attempt."""
 
-    def start(self, attempt: str, rows: int) -> None:
+    def start(self, attempt: str, messages: int) -> None:
         self._open[attempt] = self._started
-        self._started += rows
+        self._started += messages
 
     def end(self, attempt: str, successors: Iterable[str] = ()) -> None:
         if (before := self._open.pop(attempt, None)) is not None:

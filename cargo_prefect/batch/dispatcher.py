@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from cargo_prefect.api.errors import CargoError, UnavailableError
 from cargo_prefect.api.polling import Polling
@@ -9,6 +10,7 @@ from cargo_prefect.batch.attempt import Attempt, Outcome, Phase
 from cargo_prefect.batch.cancel import Cancellations
 from cargo_prefect.batch.journal.async_journal import Commits
 from cargo_prefect.batch.journal.worker import Settlement
+from cargo_prefect.batch.packing.unpack import unpack
 from cargo_prefect.batch.routes.base import (
     Delivery,
     Finding,
@@ -78,6 +80,7 @@ class Dispatcher:
             case TooLarge():
                 halves = attempt.split()
                 await self._commits.release(attempt, halves).wait()
+                await delivery.discard()
                 return halves
             case NotLanded():
                 await self._not_landed(attempt, delivery)
@@ -125,6 +128,10 @@ class Dispatcher:
 
     async def _settle(self, attempt: Attempt, delivery: Delivery, finished: Finished) -> Finding | None:
         is_own = self._is_own(attempt)
+        rows = unpack(
+            attempt, finished.outcomes, partial(self._why_invalid, attempt), self._context.timeout_error
+        )
+        finished = finished._replace(outcomes=rows)
         if is_own and attempt.phase is Phase.SENT:
             self.sent -= sum(not outcome.is_billed for outcome in finished.outcomes)
         if is_own and finished.stop:
@@ -135,6 +142,11 @@ class Dispatcher:
         await self._commits.settle(Settlement(attempt, finished.outcomes, age)).wait()
         self._progressed_at = time.monotonic()
         return await delivery.review(finished) if is_own else None
+
+    def _why_invalid(self, attempt: Attempt, text: str) -> str | None:
+        """An answer to an earlier schema is not asked again for failing this one."""
+        is_current = attempt.sender.salt in (None, self._context.identity.salt)
+        return self._context.policy.judge(text)[1] if is_current else None
 
     async def _resume_if_interrupted(self, attempt: Attempt, finished: Finished) -> Finished:
         """Rows that were cancelled with their run or job, from whichever machine, have not failed."""

@@ -17,14 +17,15 @@ from cargo_prefect.batch.dispatcher import Dispatcher
 from cargo_prefect.batch.intake import Page
 from cargo_prefect.batch.journal.async_journal import AsyncJournal, Commits
 from cargo_prefect.batch.journal.exchange import Exchange
-from cargo_prefect.batch.journal.worker import BEAT_SECONDS, Changes, TakenOverError, Worker
+from cargo_prefect.batch.journal.worker import BEAT_SECONDS, Candidates, Changes, TakenOverError, Worker
 from cargo_prefect.batch.options import Hooks, Progress, Via
+from cargo_prefect.batch.packing.packer import Packer
 from cargo_prefect.batch.recovery.catch_up import Recovery
 from cargo_prefect.batch.recovery.lease import Lease, LeaseLostError, renewal_seconds
 from cargo_prefect.batch.routes.base import Delivery, Finding, Route, RouteContext
 from cargo_prefect.batch.routes.chat import ChatRoute
 from cargo_prefect.batch.routes.server import CHUNK_SIZE, ServerRoute
-from cargo_prefect.batch.scheduler import Scheduler, Stop
+from cargo_prefect.batch.scheduler import Lane, Scheduler, Stop
 from cargo_prefect.batch.tally import Tally, Totals
 
 CHECKPOINT_SECONDS = 30.0
@@ -52,15 +53,18 @@ class Engine:
         cancellations: Cancellations,
         totals: Totals,
         rows: int,
+        packer: Packer,
     ) -> None:
         self._context, self._hooks, self._journal, self._worker = context, hooks, journal, worker
         self._recovery, self._lease, self._totals, self._rows = recovery, lease, totals, rows
-        self._cancellations = cancellations
+        self._cancellations, self._packer = cancellations, packer
         self._chat = ChatRoute(context)
         self._routes: dict[Via, Route] = {"chat": self._chat, "server": ServerRoute(context)}
         # Cargo would evaluate {{ }} in the schema of a batch's records.
         main: Via = "chat" if "{{" in json.dumps(context.output, indent=0) else context.request.via
-        self._queue_target = min(self._routes[main].capacity, CHUNK_SIZE)
+        self._queue_target = min(self._routes[main].capacity * packer.size, CHUNK_SIZE)
+        # The lanes' part-filled packs come to less than this, so one of them is full.
+        self._queue_target = max(self._queue_target, 2 * packer.size - 1)
         self._scheduler = Scheduler(context.identity.id, rows, main)
         self._tally = Tally(context, totals, max(50, self._routes[main].capacity), hooks.notice)
         self._commits = Commits(journal, worker, self._committed)
@@ -73,8 +77,12 @@ class Engine:
         self._changed = asyncio.Event()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def work(self, pages: Iterable[Page]) -> None:
-        """Get the pages' prompts answered. Afterwards the totals say why it ended early, if it did."""
+    async def work(self, pages: Iterable[Page], *, is_last: bool) -> None:
+        """Get the pages' prompts answered. Afterwards the totals say why it ended early, if it did.
+
+        Args:
+            is_last: Whether the user hears of the call's failures next, unless it must restart.
+        """
         await self._journal.do(self._worker.begin, self._context.request.via, self._context.client.now())
         interrupted = False
         try:
@@ -98,7 +106,7 @@ class Engine:
             interrupted = True
             raise
         finally:
-            await self._wind_up(interrupted)
+            await self._wind_up(interrupted, is_last)
             self._totals.sent += self._dispatcher.sent
             self._totals.stop = self._scheduler.stop
 
@@ -147,17 +155,17 @@ class Engine:
             moved = self._start_inherited()
             while scheduler.wants_rows(self._queue_target):
                 keys, prompts = next(pages)
-                scheduler.offer(keys, prompts, await self._journal.do(self._need_sending, keys))
+                scheduler.offer(keys, prompts, await self._journal.do(self._sizes_for, keys))
                 moved = True
             if time.monotonic() - checked_at > _RECHECK_SECONDS or not (
                 self._carried or scheduler.has_queued
             ):
                 if keys := scheduler.to_check():
-                    scheduler.checked(keys, await self._journal.do(self._need_sending, keys))
+                    scheduler.checked(keys, await self._journal.do(self._sizes_for, keys))
                 checked_at = time.monotonic()
             limit = None
-            for via in self._routes if not self._tally.failing else ():
-                claimed, its_limit = await self._claim(via)
+            for lane in scheduler.lanes() if not self._tally.failing else ():
+                claimed, its_limit = await self._claim(lane)
                 moved, limit = moved or claimed, limit or its_limit
             if not moved and not self._carried and not scheduler.open_attempts:
                 if scheduler.has_queued and (stop := self._why_stuck(limit)):
@@ -169,25 +177,28 @@ class Engine:
                     async with asyncio.timeout(_RECHECK_SECONDS / 2):
                         await self._changed.wait()
 
-    def _need_sending(self, keys: list[bytes]) -> list[bool]:
-        stored = self._worker.answers.of(keys)
-        return [self._context.policy.needs_sending(stored.get(key)) for key in keys]
+    def _sizes_for(self, keys: list[bytes]) -> list[int]:
+        """The largest pack that each key may go in, or 0 if it needs no sending."""
+        stored, policy = map(self._worker.answers.of(keys).get, keys), self._context.policy
+        return [self._packer.size_for(each) if policy.needs_sending(each) else 0 for each in stored]
 
-    async def _claim(self, via: Via) -> tuple[bool, Limit | None]:
+    async def _claim(self, lane: Lane) -> tuple[bool, Limit | None]:
         """Claim as many queued keys as a route has room for. Returns whether any left the queue for good."""
-        scheduler, request = self._scheduler, self._context.request
-        if not scheduler.candidates(via, 1):
-            return False, None
-        room = self._routes[via].room(scheduler.queued_prompts(via))
+        scheduler, request, packer = self._scheduler, self._context.request, self._packer
+        size = packer.rows_in_message(lane.size)
+        room = self._routes[lane.route].room(packer.lengths(scheduler.queued_prompts(lane), size), size)
         if not (room := min(room, not self._carried) if self._tally.schema_is_untried else room):
             return False, None
-        if not self._lease.is_held:
+        if not self._lease.is_held and not scheduler.stop:
             await self._acquire_lease()
-            if scheduler.stop:
-                return False, None
-        keys = scheduler.candidates(via, room + self._look_ahead)
+        if not (prompts := scheduler.candidates(lane, room * size + self._look_ahead * min(size, 10))):
+            return False, None
+        group = partial(
+            packer.group, prompts=prompts, size=size, is_last=scheduler.is_last(lane, len(prompts))
+        )
+        candidates = Candidates(list(prompts), lane.route, lane.size, packer.size_for, group)
         caps, now = (request.max_credits, request.max_job_credits), self._context.client.now()
-        claim = await self._journal.do(self._worker.claim, keys, via, room, caps, now)
+        claim = await self._journal.do(self._worker.claim, candidates, room, caps, now)
         self._look_ahead = _LOOK_AHEAD if claim.done or claim.busy else 0
         scheduler.claimed(claim.attempts, claim.done, claim.busy, claim.stuck)
         for attempt in claim.attempts:
@@ -278,10 +289,11 @@ class Engine:
         for attempt in changes.released:
             self._scheduler.ended(attempt, has_outcomes=False)
         for settlement in changes.settled:
-            self._scheduler.ended(settlement.attempt, has_outcomes=True)
+            is_own = settlement.attempt.sender is self._context.identity
+            again = self._packer.take_in(settlement.attempt, settlement.outcomes) if is_own else None
+            self._scheduler.ended(settlement.attempt, has_outcomes=True, again=again)
             if stop := self._tally.add(settlement):
                 self._scheduler.stop_for(stop)
-            is_own = settlement.attempt.sender is self._context.identity
             if is_own and any(outcome.status == "interrupted" for outcome in settlement.outcomes):
                 self._end(JOB_CANCELLED)  # Only `jobs cancel` cancels the work of a run that lives.
         self._changed.set()
@@ -317,7 +329,7 @@ class Engine:
             await self._recovery.checkpoints.upload()
             await asyncio.sleep(CHECKPOINT_SECONDS)
 
-    async def _wind_up(self, interrupted: bool) -> None:
+    async def _wind_up(self, interrupted: bool, is_last: bool) -> None:
         if interrupted:
             self._scheduler.stop_for(Stop("error", "The run was interrupted."))
             if await self._hooks.is_cancelled(True):
@@ -341,7 +353,7 @@ class Engine:
             self._fail(error)
         is_cut_short = interrupted or bool(stop and stop.reason in ("cancelled", "error"))
         with contextlib.suppress(CargoError):
-            is_reported = not (interrupted or self.must_restart)
+            is_reported = (is_last or bool(stop)) and not (interrupted or self.must_restart)
             end = partial(self._worker.end, self._lease.read_through, is_reported=is_reported)
             await self._journal.do(end)
             if not self.must_restart:

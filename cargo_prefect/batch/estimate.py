@@ -1,12 +1,23 @@
 """Projecting what a job will cost from a sample of its new rows, whose answers are kept."""
 
+import math
+from statistics import fmean
+
 from pydantic import BaseModel
 
+from cargo_prefect.api.batches import RECORD_FEE
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import BatchError, InputError
 from cargo_prefect.batch.intake import Page
-from cargo_prefect.batch.options import BatchRequest, Hooks, check_number
-from cargo_prefect.batch.session import open_session
+from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, check_number
+from cargo_prefect.batch.packing.limits import why_not_packable
+from cargo_prefect.batch.packing.projection import SingleRow, packed_price
+from cargo_prefect.batch.session import Session, open_session
+from cargo_prefect.batch.tally import Totals
+
+_SUGGESTED_PACK = 50
+# With fewer rows no audit repays itself, so there is no need to ask for the model's price.
+_FEWEST_TO_SUGGEST = 300
 
 
 class Estimate(BaseModel):
@@ -27,11 +38,33 @@ class Estimate(BaseModel):
     own_key: bool = False
     """The model is billed by the customer's own provider, so its cost cannot be told in credits."""
 
+    pack_size: int | None = None
+    """The size of the packs that `credits` assumes, or that `packed_credits` does."""
+    unpacked_credits: float | None = None
+    """With `pack` and an audit still to pass: what the rest costs if it does not."""
+    packed_credits: float | None = None
+    """Without `pack`: what the rest would cost with it and its audit, if that is less than half."""
+
+    @property
+    def credits_at_worst(self) -> float | None:
+        """`credits`, unless that depends on an audit."""
+        return self.unpacked_credits or self.credits
+
+    def about_packing(self) -> str:
+        """What packing saves or would save. Empty if there is nothing to say."""
+        if self.packed_credits is not None:
+            cost = f"about {self.packed_credits:,.3g} credits"
+            return f"With pack={self.pack_size} it would be {cost}, if its audit passes."
+        if self.unpacked_credits is not None:
+            cost = f"about {self.unpacked_credits:,.4g} credits"
+            return f"That is in packs of {self.pack_size}; if their audit fails, it is {cost}."
+        return f"That is in packs of {self.pack_size}." if self.pack_size else ""
+
     def summary(self) -> str:
         cost = "an unknown number of" if self.credits is None else f"about {self.credits:,.4g}"
         return (
             f"{self.new:,} of {self.rows:,} rows are still to send, for {cost} credits and about "
-            f"{self.seconds:,.0f} s. "
+            f"{self.seconds:,.0f} s. {self.about_packing()}{' ' * bool(self.pack_size)}"
             f"The sample of {self.sampled:,} cost {self.spent:,.4g} credits; {self.failed} failed."
         )
 
@@ -44,32 +77,76 @@ async def estimate_batch(
     if request.dry_run:
         raise InputError("An estimate sends its sample, so it cannot be a dry run.")
     async with open_session(client, request, hooks or Hooks(), is_sample=True) as session:
-        new = 0
+        new, size = 0, 1
         drawn: list[Page] = []
 
         async def draw() -> tuple[list[Page], int]:
-            nonlocal new
+            nonlocal new, size
             if not drawn:
-                new, page = await session.journal.do(session.survey, sample)
+                size = (await session.journal.do(session.planner.packer)).size if session.planner else 1
+                new, page = await session.journal.do(session.survey, math.ceil(sample / size) * size)
                 drawn.append(page)
             return drawn, len(drawn[0][0])
 
-        totals = await session.answer(draw)
+        totals = await session.answer(draw, audits=False)
         if totals.stop and totals.stop.reason != "cap":
             raise BatchError(f"Job {request.job!r}: {totals.stop.message}")
-        own_key = bool(new) and await session.uses_own_key()
-    spend, latencies = totals.own_spend, totals.latencies
-    left, priced = max(0, new - totals.sent), totals.sent - spend.unpriced
+        estimate = _project(session, totals, new, size, own_key=bool(new) and await session.uses_own_key())
+        if size == 1 and estimate.new and estimate.credits_per_record:
+            await _allow_for_packing(estimate, session, drawn[0], estimate.credits_per_record)
+    return estimate
+
+
+def _project(session: Session, totals: Totals, new: int, size: int, *, own_key: bool) -> Estimate:
+    """The estimate for rows that go as the sample went, `size` in each message."""
+    spend, latencies, request = totals.own_spend, totals.latencies, session.request
+    sampled = totals.sent - totals.unused
+    left, priced = max(0, new - sampled), sampled - spend.unpriced * size
     price = spend.spent / priced if priced > 0 and spend.priced and not own_key else None
-    latency = sum(latencies) / len(latencies) if latencies else 0.0
+    rounds = max(1, left / size / request.concurrency_on(request.via))
     return Estimate(
         rows=session.intake.total,
         new=left,
-        sampled=totals.sent,
+        sampled=sampled,
         failed=totals.failed,
         spent=round(totals.spend.spent, 9),
         own_key=own_key,
         credits_per_record=price,
         credits=0.0 if not left else None if price is None else round(price * left, 9),
-        seconds=latency * max(1, left / request.concurrency_on(request.via)) if left else 0.0,
+        seconds=fmean(latencies) * rounds if left and latencies else 0.0,
+        pack_size=size if size > 1 else None,
     )
+
+
+async def _allow_for_packing(estimate: Estimate, session: Session, sample: Page, alone: float) -> None:
+    """Add what an audit would make of the rest: the one that is due, or one that the user could ask for.
+
+    Args:
+        alone: What each row of the sample cost.
+    """
+    asked, planner = session.request.packing, session.planner
+    if not asked and estimate.new >= _FEWEST_TO_SUGGEST and session.definition:
+        suggested = Packing(_SUGGESTED_PACK)
+        if not why_not_packable(suggested, session.agent, session.schema):
+            planner = await session.planner_for(session.definition, suggested)
+    if not (planner and planner.limits.price):
+        return
+    forecast = await session.journal.do(planner.forecast, estimate.new)
+    answers = await session.journal.do(session.answers.of, sample[0])
+    lengths = [len(answer.text) for answer in answers.values() if answer.text]
+    if forecast.size == 1 or not lengths:
+        return
+    row = SingleRow(
+        credits=alone,
+        fee=RECORD_FEE * (session.request.via == "server"),
+        system_prompt=len(session.agent.live_release().system_prompt or ""),
+        prompt=session.intake.characters / session.intake.total,
+        answer=fmean(lengths),
+    )
+    price = packed_price(row, forecast.size, planner.limits.price)
+    packed = round(price * estimate.new + alone * forecast.sample, 9)
+    if asked:
+        estimate.pack_size, estimate.unpacked_credits = forecast.size, estimate.credits
+        estimate.credits, estimate.credits_per_record = packed, packed / estimate.new
+    elif 2 * packed < alone * estimate.new:
+        estimate.pack_size, estimate.packed_credits = forecast.size, packed

@@ -3,11 +3,12 @@
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from cargo_prefect.api.errors import InputError
-from cargo_prefect.batch.answers import keyer
+from cargo_prefect.batch.keys import keyer
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt, Source
 
@@ -45,7 +46,9 @@ class Intake:
             key_of, old, self.salt, self.prompts = keyer(salt), self.prompts, salt, Spool()
             for _, texts in old:
                 self.prompts.append((list(map(key_of, texts)), texts))
+            vars(self).pop("shuffled", None)
 
+    @cached_property
     def shuffled(self) -> Spool[Page]:
         """The prompts in the order of their keys. Keys are hashes, so any first part is an even sample."""
         count = 1 + max(self.total // _SHUFFLED_ROWS, self.characters // _SHUFFLED_CHARACTERS)

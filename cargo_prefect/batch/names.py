@@ -55,7 +55,16 @@ class BatchName(NamedTuple):
 
     attempt: str
     uuid: str
-    size: str
+    contents: str
+
+
+class PackName(NamedTuple):
+    """What a pack's chat is named for. Its rows' keys follow from this and from its message."""
+
+    key: bytes
+    prefix: bytes
+    """Of its rows' keys, if they are the audit's trials."""
+    salt: str
 
 
 class Names:
@@ -77,17 +86,24 @@ class Names:
     def record(self, run: str, key: bytes) -> str:
         return f"cargo-prefect {self._tag} {run} {key.hex()}"
 
+    def pack(self, run: str, pack: PackName) -> str:
+        return f"cargo-prefect {self._tag} {run} pack {pack.key.hex()}{pack.prefix.hex()} {pack.salt}"
+
     def lease(self, run: str, lease: LeaseName) -> str:
         return f"cargo-prefect {self._tag} {run} {' '.join(lease)}"
 
     def batch(self, run: str, batch: BatchName) -> str:
         return f"cargo-prefect {self._tag} {run} {' '.join(batch)}"
 
-    def parse(self, name: str | None) -> tuple[str, bytes | LeaseName | BatchName] | None:
-        """The run that made a chat, and its record's key, lease or batch. None if it is not this job's."""
+    def parse(self, name: str | None) -> tuple[str, bytes | PackName | LeaseName | BatchName] | None:
+        """The run that made a chat, and its record's key, pack, lease or batch. None for another job's."""
         match (name or "").split(" "):
             case ["cargo-prefect", self._tag, run, key] if re.fullmatch("[0-9a-f]{32}", key):
                 return run, bytes.fromhex(key)
+            case ["cargo-prefect", self._tag, run, "pack", keys, salt] if re.fullmatch(
+                "([0-9a-f]{2}){16,}", keys
+            ):
+                return run, PackName(bytes.fromhex(keys[:32]), bytes.fromhex(keys[32:]), salt)
             case ["cargo-prefect", self._tag, run, *words] if len(words) == len(LeaseName._fields):
                 return run, LeaseName(*words)
             case ["cargo-prefect", self._tag, run, *words] if len(words) == len(BatchName._fields):

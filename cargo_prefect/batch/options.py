@@ -23,6 +23,7 @@ CLOCK_MARGIN = 5.0
 """Seconds by which Cargo's timestamps may differ from our reading of its clock."""
 
 DEFAULT_CONCURRENCY: dict[Via, int] = {"chat": 32, "server": 20_000}
+LARGEST_PACK = 500
 
 
 class SecretLike(Protocol):
@@ -30,6 +31,30 @@ class SecretLike(Protocol):
 
 
 JournalLocation = str | os.PathLike[str] | SecretLike | None
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Several rows in each message, once an audit has shown that the agent answers them as it does alone.
+
+    Args:
+        size: The most rows in one message.
+        min_agreement: The share of rows whose packed and single answers must agree, at 95% confidence.
+            0 skips the audit.
+        agrees: Says whether a row's packed and single answers agree. Each is an instance of the output
+            model, or a JSON value. Without it, their enum and boolean fields must be equal.
+    """
+
+    size: int
+    _: KW_ONLY
+    min_agreement: float = 0.9
+    agrees: Callable[[Any, Any], bool] | None = None
+
+    def __post_init__(self) -> None:
+        check_number("pack", self.size, 1, LARGEST_PACK, whole=True)
+        check_number("min_agreement", self.min_agreement, 0, 0.999)
+        if not (self.agrees is None or callable(self.agrees)):
+            raise InputError("`agrees` must be a function of a packed answer and a single one.")
 
 
 @dataclass(repr=False)
@@ -42,6 +67,7 @@ class BatchRequest:
     output_schema: SchemaLike | None = None
     to: str | os.PathLike[str] | None = None
     via: Via = "chat"
+    pack: int | Packing | None = None
     concurrency: int | None = None
     record_timeout: float = DEFAULT_TIMEOUT
     settle: float = SETTLE
@@ -70,6 +96,8 @@ class BatchRequest:
         if not isinstance(self.column_prefix, str):
             raise InputError("`column_prefix` must be text.")
         check_number("concurrency", self.concurrency, 1, whole=True, optional=True)
+        if not isinstance(self.pack, Packing):
+            check_number("pack", self.pack, 1, LARGEST_PACK, whole=True, optional=True)
         check_number("limit", self.limit, 0, whole=True, optional=True)
         check_number("max_credits", self.max_credits, 0, optional=True)
         check_number("max_job_credits", self.max_job_credits, 0, optional=True)
@@ -81,6 +109,12 @@ class BatchRequest:
     @property
     def max_age_seconds(self) -> float | None:
         return self.max_age.total_seconds() if isinstance(self.max_age, timedelta) else self.max_age
+
+    @property
+    def packing(self) -> Packing | None:
+        """None if each row goes alone."""
+        packing = Packing(self.pack) if isinstance(self.pack, int) else self.pack
+        return packing if packing and packing.size > 1 else None
 
     @property
     def is_capped(self) -> bool:

@@ -10,15 +10,17 @@ from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch.answers import Answer, Policy, decode
 from cargo_prefect.batch.intake import Intake, Row
 from cargo_prefect.batch.journal.row_answers import RowAnswers
+from cargo_prefect.batch.packing.audit import Audit
 from cargo_prefect.batch.scheduler import StopReason
 from cargo_prefect.batch.spool import Spool
+from cargo_prefect.batch.tally import Totals
 from cargo_prefect.records import Output
 
 Status = Literal["success", "error", "invalid", "cancelled", "not_sent", "unknown"]
 
 FAILURES: tuple[Status, ...] = ("error", "invalid", "cancelled", "unknown")
 
-_SHOWN: dict[str, Status] = {"interrupted": "cancelled", "refused": "error"}
+_SHOWN: dict[str, Status] = {"interrupted": "cancelled", "refused": "error", "unused": "not_sent"}
 _STILL_OPEN = "Its outcome has not been read from Cargo yet. Run the job again to pick it up."
 _CAUSES = 10
 
@@ -33,7 +35,7 @@ class BatchResult(BaseModel):
     """Input rows."""
     counts: dict[Status, int] = Field(default_factory=lambda: dict.fromkeys(get_args(Status), 0))
     sent: int = 0
-    """Prompts that this run paid for."""
+    """Prompts that this run paid for. With `pack`, one that was asked again counts again."""
     reused: int = 0
     """Rows served by an earlier run, another worker or an equal row."""
     credits: float = 0.0
@@ -47,18 +49,29 @@ class BatchResult(BaseModel):
     """Rows that show an answer older than `max_age`, since no newer one could be had."""
     causes: dict[str, int] = Field(default={}, repr=False)
     """The commonest errors, and how many rows have each."""
+    pack_size: int | None = None
+    """With `pack`, the most rows that the job puts in one message. 1 if they go alone after all."""
+    audit: Audit | None = None
+    """With `pack`, the job's audit, if it has had one."""
+    asked_again: int = 0
+    """How often these rows were paid for a second time, in any run: for the audit, or after a bad pack."""
+    saved: float | None = None
+    """What this run's rows would have cost alone, at the price that the audit found, less `credits`."""
     seconds: float = 0.0
     stopped: StopReason | None = None
     output: str | None = None
     column_prefix: str = Field(default="cargo_", repr=False)
     new: int | None = None
     """In a dry run, how many prompts a real one would send."""
+    new_messages: int | None = None
+    """In a dry run with `pack`, about how many messages they would take, if an audit that is due passes."""
     prompts: list[str] = Field(default=[], repr=False)
     """In a dry run, the first few."""
 
     _rows: Spool[list[Row]] | None = PrivateAttr(None)
     _layout: "Layout | None" = PrivateAttr(None)
     _unsent_refreshes: int = PrivateAttr(0)
+    _paid_for: int = PrivateAttr(0)
 
     @property
     def failed(self) -> int:
@@ -68,6 +81,11 @@ class BatchResult(BaseModel):
     def is_complete(self) -> bool:
         """Whether every row that was due has been asked, with whatever outcome."""
         return not (self.stopped or self.counts["not_sent"] or self._unsent_refreshes)
+
+    def compare_with(self, single_price: float) -> None:
+        """Work out `saved`, from a row's price alone. A stopped run has paid for more than it shows."""
+        if self.sent and not (self.unpriced or self.stopped):
+            self.saved = round(single_price * self._paid_for - self.credits, 9)
 
     def rows(self, *statuses: Status) -> Iterator[Row]:
         """Each input row with its result columns, in input order; only those of `statuses`, if given."""
@@ -86,14 +104,39 @@ class BatchResult(BaseModel):
 
     def summary(self) -> str:
         if self.new is not None:
-            return f"Dry run: {self.total:,} rows, {self.new:,} new prompts. Nothing was sent."
+            packed = ""
+            if self.new and self.new_messages:
+                how = f"with packs of {self.pack_size}" if self.pack_size != 1 else "as they would go alone"
+                packed = f" in about {self.new_messages:,} messages, {how}"
+            return f"Dry run: {self.total:,} rows, {self.new:,} new prompts{packed}. Nothing was sent."
         counts = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
         unpriced = f" and {self.unpriced:,} records of unknown cost" if self.unpriced else ""
         stale = f"; {self.stale:,} could not be refreshed" if self.stale else ""
         return (
             f"{self.total:,} rows{': ' if counts else ''}{counts}{stale}. "
             f"Sent {self.sent:,}, reused {self.reused:,}, {self.credits:,.6g} credits{unpriced}."
+            + self._packing()
         )
+
+    def _packing(self) -> str:
+        if not (self.pack_size and self.sent):
+            return ""
+        facts = [self.audit.summary()] if self.audit else []
+        if self.pack_size > 1:
+            facts.append(f"Up to {self.pack_size} rows went in a message.")
+        elif not self.stopped:
+            facts.append(
+                "Rows went alone."
+                if self.audit
+                else "Rows went alone: too few to repay an audit, or too long."
+            )
+        if self.asked_again:
+            facts.append(f"Rows were asked again {self.asked_again:,} times.")
+        if self.saved is not None:
+            facts.append(
+                f"Packing {'saved' if self.saved >= 0 else 'lost'} about {abs(self.saved):,.3g} credits."
+            )
+        return "".join(f" {fact}" for fact in facts)
 
     def _spool(self) -> Spool[list[Row]]:
         if self._rows is None:
@@ -146,13 +189,13 @@ def join_answers(
     answers: RowAnswers,
     policy: Policy,
     scopes: set[str],
-    paid_for: int,
+    totals: Totals,
 ) -> None:
     """Fill in `result` from the journal, each row by its own key. Failures of `scopes` count as new."""
     spool: Spool[list[Row]] = Spool()
     still_open = answers.job.open_keys()
     causes: Counter[str] = Counter()
-    served = 0
+    served, tried, asked_again = 0, set(totals.tried), dict[bytes, int]()
     status_column, answer_column, error_column, credits_column, chat_column = layout.added
     for keys, _, rows in intake.pages():
         stored = answers.of(keys)
@@ -167,18 +210,33 @@ def join_answers(
                 result._unsent_refreshes += latest.status == "not_sent" and policy.needs_sending(newest)
             row[status_column], row[answer_column], row[error_column] = status, value, error
             row[credits_column], row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
+            if (
+                newest
+                and (newest.older or newest.status == "unused")
+                and (unused := newest.unused_around(paid))
+            ):
+                costs = [
+                    each.credits for each in ([paid, *unused] if paid else unused) if each.credits is not None
+                ]
+                row[credits_column], asked_again[key] = (
+                    sum(costs) if costs else None,
+                    len(unused) - (not paid),
+                )
             result.counts[status] += 1
             is_new = is_new and not (key in still_open and status == "success" and error is None)
             result.asked += is_new and latest.status != "not_sent"
             result.new_failures += is_new and latest.status in FAILURES
-            served += paid is not None and paid.status != "refused"
+            if paid is not None and paid.status != "refused":
+                served += 1
+                tried.discard(key)
             if status in FAILURES:
                 causes[(error or status)[:200] if len(causes) < 10_000 else status] += 1
             elif isinstance(value, dict) and not value.keys() <= layout.fields.keys():
                 layout.fields |= {field: f"{answer_column}.{field}" for field in value}
         spool.append(rows)
     result.causes = dict(causes.most_common(_CAUSES))
-    result.reused = max(0, served - paid_for)
+    result._paid_for = totals.paid_for + len(totals.tried) - len(tried)
+    result.reused, result.asked_again = max(0, served - result._paid_for), sum(asked_again.values())
     result._rows, result._layout = spool, layout
 
 

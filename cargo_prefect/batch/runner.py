@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Iterable
 
+from cargo_prefect.api.batches import RECORD_FEE
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import BatchError, CargoError, JournalError
 from cargo_prefect.batch.intake import Page
@@ -38,15 +40,20 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
             review = await session.edits.review(intake)
             result.new, _ = await session.journal.do(session.survey, 0, review)
             result.prompts = next(iter(intake.prompts), ([], []))[1][:_SHOWN_PROMPTS]
+            if planner := await session.planner_for(review.definition, request.packing):
+                result.pack_size, sample = await session.journal.do(planner.forecast, result.new)
+                result.new_messages = sample + math.ceil(result.new / result.pack_size)
+                result.audit, _ = await session.journal.do(planner.audit)
             return result
 
         async def prompts() -> tuple[Iterable[Page], int]:
-            # Under a cap, prices must be learnt from the whole input and not from its first rows.
+            # A cap must learn prices from the whole input, and a file's neighbours must not share a pack.
+            is_mixed = request.is_capped or request.packing
             return await asyncio.to_thread(
-                intake.shuffled
-            ) if request.is_capped else intake.prompts, intake.total
+                lambda: intake.shuffled
+            ) if is_mixed else intake.prompts, intake.total
 
-        problem = await _fill_in(result, session, await session.answer(prompts))
+        problem = await _fill_in(result, session, await session.answer(prompts, audits=True))
     unwritten = None
     if session.output:
         unwritten = await asyncio.to_thread(
@@ -81,8 +88,13 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
             session.answers,
             session.policy,
             scopes,
-            totals.paid_for,
+            totals,
         )
+        if planner := session.planner:
+            result.pack_size = (await session.journal.do(planner.packer)).size
+            result.audit, price = await session.journal.do(planner.audit)
+            if price is not None:
+                result.compare_with(price + RECORD_FEE * (request.via == "server"))
     except JournalError as error:
         result.stopped = "error"
         raise BatchError(f"Job {request.job!r}: {error} No output was written.", result=result) from None

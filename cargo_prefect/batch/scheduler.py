@@ -4,10 +4,11 @@ The journal decides who may send a key. This table makes sure that one run asks 
 an outcome or is given up, and never while it already has an attempt at it.
 """
 
-from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -28,6 +29,16 @@ class Stop(NamedTuple):
     message: str
 
 
+class Lane(NamedTuple):
+    """The queue of the keys that go by one route, in packs of up to one size."""
+
+    size: int
+    route: Via
+
+
+_lane = cache(Lane)
+
+
 class State(Enum):
     QUEUED = auto()
     """Waiting to be claimed."""
@@ -46,6 +57,8 @@ class _Entry:
     """Empty for a key that was taken over, until its row is met."""
     attempts: int = 0
     """More than one only where a run with another journal asked it again."""
+    lane: Lane | None = None
+    """While it is queued."""
 
 
 class Scheduler:
@@ -58,10 +71,11 @@ class Scheduler:
         self.stop: Stop | None = None
         self._table: dict[bytes, _Entry] = {}
         # Indexes of the table, which only `_set` writes.
-        self._queues: dict[Via, OrderedDict[bytes, str]] = {"chat": OrderedDict(), "server": OrderedDict()}
+        self._queues: defaultdict[Lane, OrderedDict[bytes, str]] = defaultdict(OrderedDict)
         self._to_check: dict[bytes, str] = {}
         self._queued_characters = self._abandoned = 0
-        self._attempts: set[str] = set()
+        self._attempts: dict[str, int] = {}
+        """The most rows in a message of each open attempt."""
         self._inherited: deque[Attempt] = deque()
         self._sends: Counter[bytes] = Counter()
 
@@ -98,36 +112,56 @@ class Scheduler:
 
     def wants_rows(self, wanted: int) -> bool:
         """Whether to read on: the main route has fewer than `wanted` queued, and memory allows."""
-        queued = sum(map(len, self._queues.values()))
-        is_full = queued >= _QUEUED_KEYS or self._queued_characters >= _QUEUED_CHARACTERS
-        return (
-            bool(self.unread) and not (self.stop or is_full) and len(self._queues[self._main_route]) < wanted
-        )
+        queued = sum(len(queue) for lane, queue in self._queues.items() if lane.route == self._main_route)
+        return bool(self.unread) and not (self.stop or self._is_full) and queued < wanted
 
-    def offer(self, keys: list[bytes], prompts: list[str], needed: list[bool]) -> None:
-        """Take in a page of the input. `needed` says which keys the journal has no usable outcome for."""
+    @property
+    def _is_full(self) -> bool:
+        queued = sum(map(len, self._queues.values()))
+        return queued >= _QUEUED_KEYS or self._queued_characters >= _QUEUED_CHARACTERS
+
+    def offer(self, keys: list[bytes], prompts: list[str], sizes: Sequence[int]) -> None:
+        """Take in a page of the input.
+
+        Args:
+            sizes: For each key, the largest pack that it may go in. 0 if the journal has a usable outcome.
+        """
         self.unread -= len(keys)
-        for key, prompt, is_needed in zip(keys, prompts, needed, strict=True):
+        for key, prompt, size in zip(keys, prompts, sizes, strict=True):
             if (entry := self._table.get(key)) is not None:
                 entry.prompt = prompt
-            elif is_needed:
-                self._set(key, State.QUEUED, prompt)
+            elif size:
+                self._set(key, State.QUEUED, prompt, size)
 
     def to_check(self) -> list[bytes]:
         return list(self._to_check)
 
-    def checked(self, keys: list[bytes], needed: list[bool]) -> None:
-        """Queue those of `to_check` that still need sending, and drop the others."""
-        for key, is_needed in zip(keys, needed, strict=True):
+    def checked(self, keys: list[bytes], sizes: Sequence[int]) -> None:
+        """Queue those of `to_check` that still need sending, and drop the others. See `offer`."""
+        for key, size in zip(keys, sizes, strict=True):
             if (prompt := self._to_check.get(key)) is not None:
-                self._set(key, State.QUEUED if is_needed else None, prompt)
+                self._set(key, State.QUEUED if size else None, prompt, size)
 
-    def queued_prompts(self, route: Via) -> Iterator[str]:
-        return iter(self._queues[route].values())
+    def lanes(self) -> list[Lane]:
+        """Those that have keys to claim. Smaller packs go first, so that rows which fail are soon alone."""
+        return [] if self.stop else sorted(lane for lane, queue in self._queues.items() if queue)
 
-    def candidates(self, route: Via, count: int) -> list[bytes]:
-        """The next keys to claim for a route."""
-        return [] if self.stop else list(islice(self._queues[route], count))
+    def queued_prompts(self, lane: Lane) -> Iterable[str]:
+        return self._queues[lane].values()
+
+    def candidates(self, lane: Lane, count: int) -> dict[bytes, str]:
+        """The next keys to claim from a lane, with their prompts."""
+        return {} if self.stop else dict(islice(self._queues[lane].items(), count))
+
+    def is_last(self, lane: Lane, count: int) -> bool:
+        """Whether `count` keys are all that a lane will get, so that a pack need not wait to be filled."""
+        if count < len(self._queues[lane]):
+            return False
+        has_larger = any(other.size > lane.size and queue for other, queue in self._queues.items())
+        may_get_more = (
+            self.unread or has_larger or any(size >= 2 * lane.size for size in self._attempts.values())
+        )
+        return self._is_full or not may_get_more
 
     def claimed(
         self, attempts: list[Attempt], done: Iterable[bytes], busy: Iterable[bytes], stuck: Iterable[bytes]
@@ -142,7 +176,7 @@ class Scheduler:
             self.opened(attempt)
 
     def opened(self, attempt: Attempt) -> None:
-        self._attempts.add(attempt.id)
+        self._attempts[attempt.id] = max(map(len, attempt.packs or ()), default=1)
         for key in attempt.keys:
             entry = self._table.get(key)
             self._set(key, State.OPEN, entry.prompt if entry else "").attempts += 1
@@ -161,36 +195,43 @@ class Scheduler:
         self._sends.update(attempt.keys)
         return all(self._sends[key] < MAX_SENDS for key in attempt.keys)
 
-    def ended(self, attempt: Attempt, *, has_outcomes: bool) -> None:
+    def ended(
+        self, attempt: Attempt, *, has_outcomes: bool, again: Mapping[bytes, int] | None = None
+    ) -> None:
         """Take in an attempt's end, once the journal has it.
 
-        The outcomes of this run's own attempts are final. Another run's may be failures to ask again.
+        The outcomes of this run's own attempts are final, apart from the keys to ask `again` in packs of
+        these sizes. Another run's outcomes may be failures to ask again.
         """
         is_final = has_outcomes and attempt.sender.id == self._run
         self._close(attempt, None if is_final else State.TO_CHECK)
+        if is_final and again:
+            prompt_of = dict(zip(attempt.keys, attempt.prompts, strict=True))
+            for key in again.keys() - self._table.keys():
+                self._set(key, State.QUEUED, prompt_of[key], again[key])
 
     def abandoned(self, attempt: Attempt) -> None:
         self._close(attempt, State.ABANDONED)
 
     def _close(self, attempt: Attempt, state: State | None) -> None:
-        self._attempts.remove(attempt.id)
+        del self._attempts[attempt.id]
         for key in attempt.keys:
             entry = self._table[key]
             entry.attempts -= 1
             if not entry.attempts:
                 self._set(key, state if entry.prompt or state is State.ABANDONED else None, entry.prompt)
 
-    def _route_of(self, prompt: str) -> Via:
+    def _lane_of(self, prompt: str, size: int) -> Lane:
         # Cargo evaluates {{ }} in a batch's records, and there is no escape for it.
-        return "chat" if "{{" in prompt else self._main_route
+        return _lane(size, "chat" if "{{" in prompt else self._main_route)
 
-    def _set(self, key: bytes, state: State | None, prompt: str) -> _Entry:
-        """Move a key to `state`, or out of the table."""
+    def _set(self, key: bytes, state: State | None, prompt: str, size: int = 1) -> _Entry:
+        """Move a key to `state`, or out of the table. `size` is that of its lane, if it is queued."""
         entry = self._table.get(key)
         if entry is None:
             entry = self._table[key] = _Entry(State.OPEN, prompt)
-        elif entry.state is State.QUEUED:
-            self._queued_characters -= len(self._queues[self._route_of(entry.prompt)].pop(key))
+        elif entry.state is State.QUEUED and entry.lane:
+            self._queued_characters -= len(self._queues[entry.lane].pop(key))
         elif entry.state is State.TO_CHECK:
             del self._to_check[key]
         elif entry.state is State.ABANDONED:
@@ -199,7 +240,8 @@ class Scheduler:
             return self._table.pop(key)
         entry.state = state
         if state is State.QUEUED:
-            self._queues[self._route_of(prompt)][key] = prompt
+            entry.lane = self._lane_of(prompt, size)
+            self._queues[entry.lane][key] = prompt
             self._queued_characters += len(prompt)
         elif state is State.TO_CHECK:
             self._to_check[key] = prompt

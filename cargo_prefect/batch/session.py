@@ -6,7 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
@@ -26,8 +26,12 @@ from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.journal.row_answers import RowAnswers
 from cargo_prefect.batch.journal.worker import Worker
 from cargo_prefect.batch.names import LeaseName
-from cargo_prefect.batch.options import BatchRequest, Hooks, scope_digest
+from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, Progress, scope_digest
 from cargo_prefect.batch.output import refuse_to_shorten
+from cargo_prefect.batch.packing.agreement import Agreement
+from cargo_prefect.batch.packing.limits import find_limits, why_not_packable
+from cargo_prefect.batch.packing.packer import Packer
+from cargo_prefect.batch.packing.planner import Planner
 from cargo_prefect.batch.recovery.catch_up import Patience, Recovery
 from cargo_prefect.batch.recovery.lease import Lease, renewal_seconds
 from cargo_prefect.batch.result import Layout
@@ -67,20 +71,25 @@ class Session:
     intake: Intake
     layout: Layout
     output: Output | None
+    planner: Planner | None = None
+    """For a packed call, once it has caught up."""
     _totals: Totals = field(default_factory=Totals)
-    _definition: Definition | None = None
+    definition: Definition | None = None
     _asked_cargo_at: float = field(default_factory=time.monotonic)
     _own_key: bool | None = None
 
     @property
     def answers(self) -> RowAnswers:
-        return RowAnswers(self.job, self._definition)
+        return RowAnswers(self.job, self.definition)
 
-    async def answer(self, prompts: Callable[[], Awaitable[tuple[Iterable[Page], int]]]) -> Totals:
+    async def answer(
+        self, prompts: Callable[[], Awaitable[tuple[Iterable[Page], int]]], *, audits: bool
+    ) -> Totals:
         """Catch up with other journals, and get some prompts answered.
 
         Args:
             prompts: Gives the pages and how many rows they have. It is called for each run.
+            audits: Whether to audit packing if that is due. If not, rows are packed as far as verdicts allow.
         """
         totals, restarts, request = self._totals, 0, self.request
         patience = Patience(request.record_timeout, request.resend_unknown, self._check_cancelled)
@@ -89,8 +98,12 @@ class Session:
                 sent_before = totals.sent
                 await self.recovery.catch_up(patience)
                 await self._take_over_answers()
-                if not await self._run(*await prompts()):
-                    break
+                if self.definition:
+                    self.planner = await self.planner_for(self.definition, request.packing)
+                if not (audits and await self._audit()):
+                    packer = await self.journal.do(self.planner.packer) if self.planner else Packer()
+                    if not await self._run(*await prompts(), packer):
+                        break
                 self.recovery.is_caught_up = False
                 restarts = restarts + 1 if totals.sent == sent_before else 0
                 await asyncio.sleep(random.random() * min(restarts, 10) / 10)
@@ -101,6 +114,17 @@ class Session:
         except CargoError as error:
             totals.stop = Stop("error", str(error))
         return totals
+
+    async def planner_for(self, definition: Definition, packing: Packing | None) -> Planner | None:
+        """The planner of a job's packs. None if `packing` is."""
+        if not (packing and self.schema):
+            return None
+        release, intake = self.agent.live_release(), self.intake
+        usual_length = intake.characters / (intake.total or 1)
+        limits = await find_limits(self.client, release, self.schema, packing.size, usual_length)
+        return Planner(
+            packing, limits, Agreement(packing, self.schema), self.job, definition, self.policy, intake
+        )
 
     async def uses_own_key(self) -> bool:
         """Whether the agent's model is billed by the customer's own provider."""
@@ -134,10 +158,31 @@ class Session:
                     met.add(key)
                     yield key, prompt
 
-    async def _run(self, pages: Iterable[Page], rows: int) -> bool:
-        """Make one run. Returns whether another is needed."""
+    async def _audit(self) -> bool:
+        """Take the audit's steps, if any are due. Returns whether a run must start again first."""
+        while self.planner and (step := await self.journal.do(self.planner.next_step)):
+            if isinstance(step, Stop):
+                raise _StoppedError(step)
+            self.hooks.notice(step.notice)
+            if await self._run([step.page], len(step.page[0]), step.packer, is_last=False):
+                return True
+            if self._totals.stop:
+                raise _StoppedError(self._totals.stop)
+            self.planner.took(step)
+        return False
+
+    async def _run(self, pages: Iterable[Page], rows: int, packer: Packer, *, is_last: bool = True) -> bool:
+        """Make one run. Returns whether another is needed.
+
+        Args:
+            is_last: False if it only prepares the run that answers the rows.
+        """
+
+        def show_spending(now: Progress) -> None:
+            self.hooks.progress(replace(now, done=0, total=self.intake.total))
+
         release, names = self.agent.live_release(), self.recovery.names
-        asked = self._definition
+        asked = self.definition
         settings, generation = (asked.settings, asked.current.generation) if asked else ("", "")
         scope = scope_digest(self.hooks.scope)
         identity = RunIdentity(uuid.uuid4().hex[:12], scope, self.agent.uuid, release.uuid, self.intake.salt)
@@ -156,7 +201,7 @@ class Session:
         worker = Worker(self.answers, identity, self.policy)
         engine = Engine(
             context,
-            self.hooks,
+            self.hooks if is_last else replace(self.hooks, progress=show_spending),
             self.journal,
             worker,
             self.recovery,
@@ -164,8 +209,9 @@ class Session:
             self.cancellations,
             self._totals,
             rows,
+            packer,
         )
-        await engine.work(pages)
+        await engine.work(pages, is_last=is_last)
         return engine.must_restart
 
     async def _take_over_answers(self) -> None:
@@ -181,7 +227,7 @@ class Session:
                 review = await self.edits.review(self.intake)
         if in_flight := await self._accept(review):
             await self._wait_for_live_runs(lambda: not in_flight.isdisjoint(self.job.open_keys()))
-            await self._run([], 0)
+            await self._run([], 0, Packer(), is_last=False)
             if self._totals.stop or await self._accept(await self.edits.review(self.intake)):
                 raise _StoppedError(self._totals.stop or Stop("error", _UNCOLLECTED))
 
@@ -189,7 +235,7 @@ class Session:
         """Store a review. Returns the keys in flight whose answers rows are still to take over."""
         while not await self.edits.accept(review):
             review = await self.edits.review(self.intake)
-        self._definition = review.definition
+        self.definition = review.definition
         return review.matches.still_open
 
     async def _wait_for_live_runs(self, still_matters: Callable[[], bool]) -> bool:
@@ -232,6 +278,8 @@ async def open_session(
             "Use an agent without one."
         )
     schema = schema or OutputSchema.of_output(release.output)
+    if request.packing and (reason := why_not_packable(request.packing, agent, schema)):
+        raise InputError(f"`pack` cannot be used: {reason}")
     async with open_journal(request.journal) as journal:
         job = await journal.do(Job.open, journal.database, agent.workspace_uuid, request.job)
         policy = Policy(request, schema, await journal.do(job.now), hooks.lasting_scope)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from cargo_prefect.batch.attempt import Outcome
 from cargo_prefect.batch.budget import FailureRate, Spend
 from cargo_prefect.batch.journal.worker import Settlement
+from cargo_prefect.batch.keys import is_trial, row_key
 from cargo_prefect.batch.routes.base import RouteContext
 from cargo_prefect.batch.scheduler import Stop
 
@@ -21,7 +22,11 @@ class Totals:
     sent: int = 0
     """Rows that Cargo took and bills."""
     paid_for: int = 0
-    """Those of them that have an outcome."""
+    """Those of them that have an outcome, apart from the audit's trials and asks that were unused."""
+    unused: int = 0
+    """Those whose pack gave them no answer, so that they are asked again."""
+    tried: set[bytes] = field(default_factory=set)
+    """The rows that it has paid for only as trials."""
     failed: int = 0
     spend: Spend = field(default_factory=Spend)
     """On its own attempts, and on those that it took over within its journal."""
@@ -58,26 +63,39 @@ class Tally:
         """Count a settled attempt. Returns a reason to stop at once, if it gives one."""
         attempt, outcomes, _ = settlement
         totals, spend = self._totals, Spend()
-        for outcome in outcomes if not attempt.adopted else ():
-            spend.book(outcome.cost, outcome.status == "answered", outcome.dearest)
+        spend.book_rows(() if attempt.adopted else outcomes)
         totals.spend.add(spend)
         if attempt.sender is not self._context.identity:
             return None
         totals.own_spend.add(spend)
         totals.latencies.append(time.monotonic() - attempt.left_at)
-        stop, policy = None, self._policy
+        stop, policy, last_pack = None, self._policy, None
         for key, outcome in zip(attempt.keys, outcomes, strict=True):
+            if outcome.pack and self._is_provisional(key, outcome):
+                continue
+            totals.tried.discard(key)
             failed = outcome.status != "answered" or policy.judge(outcome.text or "")[1] is not None
             is_retry = policy.is_retry(attempt.earlier.get(key))
             totals.failed += failed and outcome.status != "not_sent"
             totals.paid_for += outcome.is_billed
-            (self._retried if is_retry else self._fresh).add(failed)
+            if not outcome.pack or outcome.pack != last_pack:  # A pack counts once.
+                (self._retried if is_retry else self._fresh).add(failed)
+            last_pack = outcome.pack
             if self.schema_is_untried:
                 stop = stop or self._judge_schema(outcome, is_retry)
         if policy.retry_failed and self._retried.is_past(self._context.request.max_failure_rate):
             policy.retry_failed = False
             self._notice(f"{self._retried} retries failed again, so the other failures are left as they are.")
         return stop
+
+    def _is_provisional(self, key: bytes, outcome: Outcome) -> bool:
+        """Count a packed row whose outcome is not its last word. Returns whether it is one."""
+        if is_trial(key) and outcome.is_billed:
+            self._totals.tried.add(row_key(key))
+            self.schema_is_untried &= outcome.status != "answered"
+            return True
+        self._totals.unused += outcome.status == "unused"
+        return outcome.status == "unused"
 
     def _judge_schema(self, outcome: Outcome, is_retry: bool) -> Stop | None:
         """Stop at a failure that speaks of the schema, or at a few that give other reasons."""

@@ -25,6 +25,7 @@ _STATES = {
     "cancelled": "cancelled",
     "interrupted": "cancelled with their run",
     "not_sent": "not run, for want of credits or in an outage",
+    "unused": "to ask again, as their pack gave no answer",
     "unknown": "of unknown outcome",
 }
 

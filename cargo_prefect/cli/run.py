@@ -35,7 +35,13 @@ if TYPE_CHECKING:
 )
 @schema_option
 @click.option("--via", type=click.Choice(["chat", "server"]), help="The route.  [default: chat]")
-@click.option("--concurrency", type=int, help="Records in flight.  [default: 32 by chat, 20000 by server]")
+@click.option("--pack", type=int, metavar="N", help="Up to N rows in each message, if an audit passes.")
+@click.option(
+    "--min-agreement",
+    type=float,
+    help="The share of packed answers that must match single ones. 0 skips the audit.  [default: 0.9]",
+)
+@click.option("--concurrency", type=int, help="Messages in flight.  [default: 32 by chat, 20000 by server]")
 @click.option("--record-timeout", type=Duration(), help="Cancel a record after this long.  [default: 30m]")
 @click.option("--settle", type=Duration(), help="How late a request may still land.  [default: 60s]")
 @click.option("--max-credits", type=float, help="A cap on this run.")
@@ -66,9 +72,13 @@ def run(block: str | None, journal_block: str | None, estimate: int | None, **op
     if options["to"] is None and not (options["dry_run"] or estimate is not None):
         raise click.UsageError("Missing option '--to'.")
     from cargo_prefect.batch.estimate import estimate_batch
-    from cargo_prefect.batch.options import BatchRequest, Hooks
+    from cargo_prefect.batch.options import BatchRequest, Hooks, Packing
     from cargo_prefect.batch.runner import run_batch
 
+    if (min_agreement := options.pop("min_agreement")) is not None:
+        if options["pack"] is None:
+            raise click.UsageError("--min-agreement needs --pack.")
+        options["pack"] = Packing(options["pack"], min_agreement=min_agreement)
     options["output_schema"] = read_schema(options["output_schema"])
     options["journal"] = journal_location(options["journal"], journal_block)
     request = BatchRequest(**{name: value for name, value in options.items() if value is not None})
@@ -92,6 +102,7 @@ def run(block: str | None, journal_block: str | None, estimate: int | None, **op
     for prompt in result.prompts:
         click.echo(f"{printable(prompt)}\n---")
     _show_causes(result)
+    _show_disagreements(result)
     click.echo(result.summary() + (f" Wrote {result.output}." if result.output else ""))
     return None
 
@@ -99,6 +110,12 @@ def run(block: str | None, journal_block: str | None, estimate: int | None, **op
 def _show_causes(result: Any) -> None:
     for cause, count in result.causes.items() if result else ():
         click.echo(f"{count:>7,} × {printable(cause)}", err=True)
+
+
+def _show_disagreements(result: Any) -> None:
+    for each in result.audit.disagreements if result.audit and result.sent else ():
+        lines = (f"Disagreed: {each.prompt[:200]}", f"  packed: {each.packed}", f"  alone:  {each.single}")
+        click.echo("\n".join(printable(" ".join(line.splitlines())) for line in lines), err=True)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from .answers import Answer, Question, answer_latency, default_answer
 from .control import Emulator, EmulatorProcess
 from .faults import Fault
+from .packs import PackFaults
 from .quirks import Quirks
 from .world import Charge, RequestRecord
 
@@ -12,6 +13,7 @@ __all__ = [
     "Emulator",
     "EmulatorProcess",
     "Fault",
+    "PackFaults",
     "Question",
     "Quirks",
     "RequestRecord",

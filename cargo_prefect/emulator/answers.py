@@ -32,6 +32,8 @@ class Question:
     capabilities: list[str] = field(default_factory=list)
     mcp_clients: list[str] = field(default_factory=list)
     """The names of the MCP servers that the answer could use."""
+    pack_size: int = 1
+    """How many rows its message holds. `prompt` and `schema` are those of one row."""
 
 
 @dataclass(frozen=True, slots=True)

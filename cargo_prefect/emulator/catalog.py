@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .world import Json, Refusal, World, iso
 
 PACKAGE_TOKENS = 1000
+OUTPUT_TOKENS = 32_000
 
 
 class Model(NamedTuple):
@@ -172,7 +173,7 @@ def language_models(integration: str) -> list[Json]:
             "slug": slug,
             "description": "An emulated model.",
             "contextWindowTokensLimit": 200_000,
-            "outputTokensLimit": 32_000,
+            "outputTokensLimit": OUTPUT_TOKENS,
             "isReasoning": model.reasons,
             "credits": {
                 "cost": {

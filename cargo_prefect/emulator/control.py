@@ -15,6 +15,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 from . import catalog, operations
 from .answers import Responder
 from .faults import Fault
+from .packs import PackFaults
 from .quirks import Quirks
 from .server import Server
 from .state import EmulatorState
@@ -39,6 +40,7 @@ class Options(TypedDict, total=False):
     sliding_rate_limit: bool
     """Whether `rate_limit` holds for every sliding second, and so is no token bucket."""
     quirks: Quirks | None
+    pack_faults: PackFaults
     seed: int
 
 

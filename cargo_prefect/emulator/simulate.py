@@ -5,20 +5,25 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
+from random import Random
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
+from . import packs
 from .answers import Answer, Question, answer_latency, default_answer
-from .catalog import MODELS, PACKAGE_TOKENS, uses_own_key
+from .catalog import MODELS, OUTPUT_TOKENS, PACKAGE_TOKENS, uses_own_key
 from .strict_schema import strict_mode_error
 from .world import Json, Refusal, World, find, new_uuid
 
 TOOL_CREDITS = 0.1
 """What an agent that has actions spends on them in each answer, beside the model."""
+
+_TOKENS_PER_LATENCY = 200
+"""A pack's reply takes the median latency once more for each so many tokens."""
 
 _log = logging.getLogger(__name__)
 _DEFAULT = Answer()
@@ -101,7 +106,10 @@ class AnswerSimulator:
         if refusal := self._schema_error(schema):
             return SimulatedAnswer("error", error=refusal, latency=self._latency(prompt))
         try:
-            answer = self._respond(prompt, schema, history, is_heartbeat)
+            if (row_schema := packs.item_schema(schema)) and (items := packs.items_in(prompt)):
+                answer = self._respond_to_pack(prompt, items, row_schema)
+            else:
+                answer = self._respond(prompt, schema, history, is_heartbeat)
             text, data = answer.text, answer.data
             if text is None and data is None and answer.error is None:
                 made = default_answer(prompt, schema)
@@ -146,12 +154,35 @@ class AnswerSimulator:
         price = MODELS[self._release["languageModelSlug"]].price
         return price * (packages if world.quirks.exact_tokens else ceil(packages))
 
+    def _respond_to_pack(self, prompt: str, items: list[dict[str, str]], schema: Json) -> Answer:
+        """Ask the responder about each row. A row that fails makes the whole message fail."""
+        settings = self._world.settings
+        said = [self._respond(item["prompt"], schema, list, False, len(items)) for item in items]
+        costs = [answer.credits for answer in said if answer.credits is not None]
+        credits = sum(costs) if costs else None
+        if failure := next(
+            (each for each in said if each.error or each.status not in (None, "success")), None
+        ):
+            return replace(failure, text="", data=None, credits=credits)
+        values = [
+            (item["id"], _value(answer, item["prompt"], schema))
+            for item, answer in zip(items, said, strict=True)
+        ]
+        text = packs.reply_text(values, schema, settings.pack_faults, Random(f"{settings.seed} {prompt}"))
+        text = text[: 4 * OUTPUT_TOKENS]
+        slowest = max(
+            (each.latency for each in said if each.latency is not None), default=self._latency(prompt)
+        )
+        writing = settings.latency * len(text) / 4 / _TOKENS_PER_LATENCY
+        return Answer(text=text, latency=slowest + writing, credits=credits)
+
     def _respond(
         self,
         prompt: str,
         schema: Json | None,
         history: Callable[[], list[tuple[str, str]]],
         is_heartbeat: bool,
+        pack_size: int = 1,
     ) -> Answer:
         world, release = self._world, self._release
         if world.settings.responder is None:
@@ -165,6 +196,7 @@ class AnswerSimulator:
             knowledge=self._knowledge,
             history=history(),
             is_heartbeat=is_heartbeat,
+            pack_size=pack_size,
             actions=[each["slug"] for each in release["actions"]],
             resources=[each["slug"] for each in release["resources"]],
             capabilities=[each["slug"] for each in release["capabilities"]],
@@ -174,3 +206,13 @@ class AnswerSimulator:
         if isinstance(said, Answer):
             return said
         return Answer(text=said) if isinstance(said, str) else Answer(data=said)
+
+
+def _value(answer: Answer, prompt: str, schema: Json) -> Any:
+    """What stands for a row's answer in its pack's reply. Text that is not JSON stays a string."""
+    if answer.text is None:
+        return default_answer(prompt, schema) if answer.data is None else answer.data
+    try:
+        return from_json(answer.text)
+    except ValueError:
+        return answer.text

@@ -15,6 +15,7 @@ from typing import Any, Protocol, TypeVar
 
 from .answers import Responder
 from .faults import ArmedFault, RateLimit, SlidingRateLimit
+from .packs import PackFaults, items_in
 from .quirks import Quirks
 
 Json = dict[str, Any]
@@ -70,6 +71,11 @@ class Charge:
     agent_uuid: str | None = None
     release_uuid: str | None = None
 
+    @property
+    def prompts(self) -> list[str]:
+        """Those of its rows: several if it was a pack."""
+        return [item["prompt"] for item in items_in(self.prompt)] or [self.prompt]
+
 
 class Billed(Protocol):
     def charges(self, now: float) -> Iterable[Charge]: ...
@@ -101,6 +107,7 @@ class Settings:
     rate_limit: float | None = None
     sliding_rate_limit: bool = False
     quirks: Quirks = field(default_factory=Quirks.from_env)
+    pack_faults: PackFaults = field(default_factory=PackFaults)
     seed: int = 0
 
 

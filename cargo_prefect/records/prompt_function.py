@@ -9,6 +9,21 @@ from typing import Any
 from cargo_prefect.api.errors import InputError, near_matches
 
 
+def source_of(function: Callable[..., Any]) -> str:
+    """A function's own code, as far as Python can show it."""
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):
+        code = getattr(function, "__code__", None)
+        return repr(code and (code.co_code, [c for c in code.co_consts if isinstance(c, str)]))
+
+
+def place_of(error: Exception) -> str:
+    """Where a user's function raised, for a message that is written where it was called."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    return f" at line {frames[0].lineno} of {frames[0].filename}" if frames else ""
+
+
 class PromptFunction:
     """Calls a user's function. Its columns tell an edited function from an edited row."""
 
@@ -19,12 +34,7 @@ class PromptFunction:
 
     @property
     def source(self) -> str:
-        """The function's own code, as far as Python can show it."""
-        try:
-            return inspect.getsource(self._function)
-        except (OSError, TypeError):
-            code = getattr(self._function, "__code__", None)
-            return repr(code and (code.co_code, [c for c in code.co_consts if isinstance(c, str)]))
+        return source_of(self._function)
 
     def render(self, row: Mapping[str, Any]) -> str:
         """The prompt for one of the user's rows."""
@@ -32,10 +42,10 @@ class PromptFunction:
             text = self._function(dict(row))
         except Exception as error:
             # The error's own words often quote a cell, so give only its kind and place.
-            frames = traceback.extract_tb(error.__traceback__)[1:]
-            place = f" at line {frames[0].lineno} of {frames[0].filename}" if frames else ""
             hint = near_matches(str(error), row) if isinstance(error, KeyError) else ""
-            raise InputError(f"The prompt function raised {type(error).__name__}{place}.{hint}") from None
+            raise InputError(
+                f"The prompt function raised {type(error).__name__}{place_of(error)}.{hint}"
+            ) from None
         if not isinstance(text, str):
             raise InputError(f"The prompt function returned {type(text).__name__}, not a string.")
         return text

@@ -56,6 +56,7 @@ class BatchReport:
             done = result.total - result.counts["not_sent"]
             self.progress(Progress(done, result.total, result.failed, result.credits), last=True)
         numbers = {"total", "counts", "sent", "reused", "credits", "unpriced", "seconds", "stopped"}
+        numbers |= {"pack_size", "asked_again", "saved"} if result.pack_size else set()
         self._emit(event, result.agent_name, result.agent_url, **result.model_dump(include=numbers))
 
     def failed(self, error: BaseException, *, cancelled: bool) -> None:
@@ -86,7 +87,7 @@ def _bar(now: Progress, seconds: float) -> tuple[str, float]:
 
 def estimate_line(estimate: Estimate) -> str:
     cost = "an unknown number of" if estimate.credits is None else f"about {credits(estimate.credits)}"
-    return f"{count(estimate.new, 'row')} to send, for {cost} credits."
+    return f"{count(estimate.new, 'row')} to send, for {cost} credits. {estimate.about_packing()}".rstrip()
 
 
 def estimate_table(estimate: Estimate) -> str:
@@ -129,8 +130,30 @@ def _summary(result: BatchResult) -> str:
     return page(
         top,
         table(list(facts), [list(facts.values())]),
+        section("Packing", _packing(result)),
         section("Failures by cause", table(["Rows", "Cause"], causes)),
         section("Sample of results", _sample(result)),
+    )
+
+
+def _packing(result: BatchResult) -> str:
+    if result.pack_size is None:
+        return ""
+    facts, audit = {"Rows a message": f"{result.pack_size:,}"}, result.audit
+    if audit:
+        facts |= {
+            "Audit": f"{'Passed' if audit.passed else 'Refused'} {audit.size}",
+            "Agreement": f"{audit.agreement:.1%} of {audit.sample:,}",
+            "At least (95%)": f"{audit.bound:.1%}",
+            "Audit's credits": credits(audit.credits),
+        }
+    facts["Asked again"] = f"{result.asked_again:,}"
+    if result.saved is not None:
+        facts["Credits saved" if result.saved >= 0 else "Credits lost"] = credits(abs(result.saved))
+    examples = [(each.prompt, each.packed, each.single) for each in (audit.disagreements if audit else ())]
+    return page(
+        table(list(facts), [list(facts.values())]),
+        table(["Disagreed", "In a pack", "Alone"], examples[: sample_size()], 200),
     )
 
 

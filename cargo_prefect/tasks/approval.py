@@ -24,6 +24,7 @@ def approve_spend(
 ) -> bool:
     """Whether to go on. If the estimate is over `above` credits, or unknown, a person decides in the UI.
 
+    A packed job whose audit is still to pass is judged by what it would cost unpacked.
     With `above=None` nobody is asked. Call it from a sync flow.
     The run fails if no one has decided after `timeout` seconds.
 
@@ -33,7 +34,7 @@ def approve_spend(
     ```
     """
     check_number("above", above, 0, optional=True)
-    if above is None or (estimate.credits is not None and estimate.credits <= above):
+    if above is None or (estimate.credits_at_worst is not None and estimate.credits_at_worst <= above):
         return True
     if estimate.own_key:
         raise InputError(

@@ -76,8 +76,10 @@ class World:
         run.scheduler.checked(keys, self.needed(keys))
 
     def claim(self, run):
-        route, holders = self.chance.choice(["chat", "server"]), self.holders()
-        keys = run.scheduler.candidates(route, self.chance.randrange(1, 6))
+        if not (lanes := run.scheduler.lanes()):
+            return
+        lane, holders = self.chance.choice(lanes), self.holders()
+        keys, route = list(run.scheduler.candidates(lane, self.chance.randrange(1, 6))), lane.route
         assert not {key for attempt in run.carried for key in attempt.keys} & set(keys), "it has them already"
         free = [key for key in keys if key not in holders and key not in self.outcomes]
         groups = [[key] for key in free] if route == "chat" else [free] * bool(free)
@@ -169,7 +171,7 @@ def test_an_abandoned_key_is_not_asked_again_and_does_not_keep_the_run_from_endi
     scheduler.abandoned(attempt)
     scheduler.offer([b"1"], ["One"], [True])
 
-    assert (scheduler.state_of(b"1"), scheduler.candidates("chat", 9)) == (State.ABANDONED, [])
+    assert (scheduler.state_of(b"1"), scheduler.lanes()) == (State.ABANDONED, [])
     assert scheduler.is_over
     assert [scheduler.may_send_again(attempt) for _ in range(MAX_SENDS)] == [True] * (MAX_SENDS - 1) + [False]
 

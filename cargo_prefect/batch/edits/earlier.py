@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from cargo_prefect.api.errors import InputError
-from cargo_prefect.batch.answers import keyer
 from cargo_prefect.batch.definition import Definition, PromptVersion
 from cargo_prefect.batch.intake import Row
 from cargo_prefect.batch.journal.links import link_name
+from cargo_prefect.batch.keys import keyer
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import as_json, as_text, standard_spelling
 from cargo_prefect.records.names import alike, cell_in

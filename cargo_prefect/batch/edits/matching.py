@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cargo_prefect.batch.answers import Answer, Policy, keyer
+from cargo_prefect.batch.answers import Answer, Policy
 from cargo_prefect.batch.definition import Definition, PromptVersion
 from cargo_prefect.batch.edits.earlier import EarlierPrompt, earlier_prompts, name_of_cells
 from cargo_prefect.batch.intake import Intake, Row
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Link, Links, link_name
 from cargo_prefect.batch.journal.row_answers import reuse_name
+from cargo_prefect.batch.keys import keyer
 from cargo_prefect.batch.options import OnChange
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InputError, NotFoundError
-from cargo_prefect.batch.answers import keyer
 from cargo_prefect.batch.definition import PromptVersion, salt_for, shape_of
 from cargo_prefect.batch.intake import Intake
 from cargo_prefect.batch.journal.async_journal import AsyncJournal
 from cargo_prefect.batch.journal.job import Job
+from cargo_prefect.batch.keys import keyer, row_key
 from cargo_prefect.batch.recovery.scan import schema_of_batch
 from cargo_prefect.batch.routes import batch_results
+from cargo_prefect.chat.pack import item_output, prompts_in_pack
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import as_text
@@ -70,7 +71,7 @@ class OldAnswers:
         return Verdict(is_edited=await self.journal.do(self._were_asked_otherwise, asked.texts))
 
     def _any_row_was_asked(self, salt: str) -> bool:
-        in_flight, key_of = self.job.open_keys(), keyer(salt)
+        in_flight, key_of = set(map(row_key, self.job.open_keys() | self.job.tried_keys())), keyer(salt)
         for _, texts in self.intake.prompts:
             keys = list(map(key_of, texts))
             times = (
@@ -85,9 +86,13 @@ class OldAnswers:
         for key, chat in await self.journal.do(self.job.newest_chats, self.before, _QUESTIONS):
             with contextlib.suppress(NotFoundError, InputError):
                 if messages := await self.client.list_messages(chat):
-                    text, schema = messages[0].text, OutputSchema.of_output(messages[:2][-1].output)
+                    texts, output = [messages[0].text], messages[:2][-1].output
+                    if packed := prompts_in_pack(texts[0]):
+                        texts, output = packed, item_output(output)
+                    schema = OutputSchema.of_output(output)
                     salts = (assumed.salt, salt_for(assumed.generation, schema))
-                    salt = next((salt for salt in salts if keyer(salt)(text) == key), None)
+                    asked = ((s, text) for s in salts for text in texts if keyer(s)(text) == row_key(key))
+                    salt, text = next(asked, (None, texts[0]))
                     found = found or _Questions([], salt, shape_of(schema))
                     found.texts.append(text)
         return found
@@ -105,6 +110,7 @@ class OldAnswers:
                 texts = batch_results.prompts_in(
                     [each.input for each in await client.fetch_runs([r.uuid for r in runs])]
                 )
+                texts = {(prompts_in_pack(text) or [text])[0] for text in texts}
                 return _Questions(
                     sorted(texts), run.salt, shape_of(await schema_of_batch(client, batch, run.release))
                 )

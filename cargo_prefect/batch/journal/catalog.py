@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch.attempt import Phase
 from cargo_prefect.batch.journal.database import Database, reconnecting
-from cargo_prefect.batch.journal.job import Job, is_alive
-from cargo_prefect.batch.journal.schema import JOB_TABLES, answers, attempts, jobs, runs
+from cargo_prefect.batch.journal.job import IS_ROW, Job, is_alive
+from cargo_prefect.batch.journal.schema import JOB_TABLES, answers, attempt_rows, attempts, jobs, runs
 
 _IS_ON_CARGO = attempts.c.phase != Phase.CLAIMED.value
 
@@ -84,10 +84,15 @@ def _empty(job: Job, connection: sa.Connection) -> None:
 
 def _describe(database: Database, connection: sa.Connection, job: Any) -> JobInfo:
     states = (
-        sa.select(answers.c.status, sa.func.count()).where(answers.c.job == job.id).group_by(answers.c.status)
+        sa.select(answers.c.status, sa.func.count())
+        .where(answers.c.job == job.id, IS_ROW)
+        .group_by(answers.c.status)
     )
     its_runs = connection.execute(sa.select(runs).where(runs.c.job == job.id)).all()
-    sent = sa.select(sa.func.sum(attempts.c.size)).where(attempts.c.job == job.id, _IS_ON_CARGO)
+    on_cargo = sa.select(attempts.c.id).where(attempts.c.job == job.id, _IS_ON_CARGO)
+    sent = sa.select(sa.func.count()).where(
+        attempt_rows.c.job == job.id, attempt_rows.c.attempt.in_(on_cargo)
+    )
     now = database.now(connection)
     return JobInfo(
         name=job.name,

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from cargo_prefect.batch.answers import Answer, merge
 from cargo_prefect.batch.attempt import Attempt, Phase, RunIdentity
 from cargo_prefect.batch.definition import Definition
+from cargo_prefect.batch.journal.audits import insert_verdicts, read_verdicts
 from cargo_prefect.batch.journal.database import by_keys, reconnecting
 from cargo_prefect.batch.journal.job import Job, identity_of, is_alive
 from cargo_prefect.batch.journal.links import Link, insert_links, parse_definition
@@ -29,6 +30,7 @@ class Snapshot:
     runs: list[dict[str, Any]]
     read_through: float | None
     """On Cargo's clock. Whatever the job put on Cargo before this has its outcome in the checkpoints."""
+    verdicts: list[dict[str, Any]]
     revision: int = 0
 
 
@@ -143,6 +145,7 @@ class Exchange:
                 connection.execute(self._job.update.values(definition=theirs.model_dump_json()))
             self._job.advance(connection, snapshot.read_through)
             self._merge_runs(connection, snapshot.runs)
+            insert_verdicts(self._job, connection, snapshot.verdicts, 0)
             complete = attempts.c.sender.in_([run["id"] for run in snapshot.runs if run["complete"]])
             self._job.delete_attempts(connection, complete & (attempts.c.owner == "") & ~attempts.c.is_booked)
 
@@ -196,9 +199,14 @@ class Exchange:
                     return True
                 if not all(key in stored for key in attempt.keys):
                     return False
+                if attempt.packs:
+                    packs = zip(attempt.packs, attempt.pack_names, strict=True)
+                    return all(
+                        name in (old.pack for old in stored[keys[0]].history()) for keys, name in packs
+                    )
                 if attempt.sender.id in ours:
                     since = attempt.claimed_at + shift - CLOCK_MARGIN
-                    if all(stored[key].answered_at > since for key in attempt.keys):
+                    if all(stored[key].answered_at > since and not stored[key].pack for key in attempt.keys):
                         return True
                 return bool(attempt.chat) and attempt.chat in (
                     old.chat for old in stored[attempt.keys[0]].history()
@@ -258,7 +266,8 @@ class Exchange:
             if _may_have_sent(run)
         ]
         read_through = self._before_attempts(connection, row, sa.true())
-        return Snapshot(parse_definition(row.definition), exported, read_through, row.revision)
+        verdicts = read_verdicts(self._job, connection, since)
+        return Snapshot(parse_definition(row.definition), exported, read_through, verdicts, row.revision)
 
     def _before_attempts(
         self, connection: sa.Connection, row: Any, which: sa.ColumnElement[bool]

@@ -16,6 +16,7 @@ from cargo_prefect.batch.answers import Answer, merge
 from cargo_prefect.batch.attempt import Attempt, Phase, RunIdentity
 from cargo_prefect.batch.journal.database import KEYS, Database, by_keys, reconnecting
 from cargo_prefect.batch.journal.schema import answers, attempt_rows, attempts, jobs, runs
+from cargo_prefect.batch.keys import KEY_BYTES
 from cargo_prefect.batch.options import CLOCK_MARGIN
 
 # How long a run may miss its beats before it counts as dead. A network adds reasons to be late.
@@ -23,6 +24,8 @@ LEASE_ON_THIS_HOST = 4.0
 LEASE_ELSEWHERE = 30.0
 
 _ATTEMPT_FIELDS = ("chat", "remote", "sent_at", "cancelled", "adopted", "is_booked")
+IS_ROW = sa.func.length(answers.c.key) == KEY_BYTES
+"""Whether an outcome is a row's, and not that of one of the audit's trials."""
 _IS_ON_CARGO = attempts.c.phase != Phase.CLAIMED.value
 
 
@@ -143,9 +146,16 @@ class Job:
     def count_answers(self) -> int:
         """How many prompts have an answer, or may get one from an open attempt."""
         answered = (answers.c.status == "answered") | answers.c.older.is_not(None)
+        answered &= IS_ROW
         with self.reading() as connection:
             count = connection.scalar(sa.select(sa.func.count()).where(answers.c.job == self.id, answered))
         return (count or 0) + len(self.open_keys())
+
+    @reconnecting
+    def tried_keys(self) -> set[bytes]:
+        """The keys of the audit's trials that have an outcome."""
+        with self.reading() as connection:
+            return set(connection.scalars(sa.select(answers.c.key).where(answers.c.job == self.id, ~IS_ROW)))
 
     @reconnecting
     def newest_chats(self, before: float, count: int) -> list[tuple[bytes, str]]:
@@ -217,19 +227,23 @@ class Job:
         rows = connection.execute(sa.select(attempts).where(attempts.c.job == self.id, where)).all()
         if not rows:
             return []
-        keys: defaultdict[str, list[bytes]] = defaultdict(list)
-        for key, attempt in connection.execute(self._rows_of_attempts(attempts.c.id).where(where)):
-            keys[attempt].append(key)
+        messages: defaultdict[str, defaultdict[int | None, list[bytes]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        its_rows = self._rows_of_attempts(attempts.c.id, attempt_rows.c.pack).where(where)
+        for key, attempt, pack in connection.execute(its_rows):
+            messages[attempt][pack].append(key)
         named = sa.select(runs).where(runs.c.job == self.id, runs.c.id.in_({row.sender for row in rows}))
         senders = {run.id: identity_of(run) for run in connection.execute(named)}
         return [
             Attempt(
                 row.id,
                 row.route,
-                keys[row.id],
+                [key for keys in messages[row.id].values() for key in keys],
                 senders.get(row.sender) or RunIdentity(row.sender, "", "", None, None),
                 row.claimed_at,
                 Phase(row.phase),
+                packs=None if None in messages[row.id] else list(messages[row.id].values()),
                 **{name: getattr(row, name) for name in _ATTEMPT_FIELDS},
             )
             for row in rows
@@ -246,15 +260,16 @@ class Job:
                 "sender": attempt.sender.id,
                 "stuck": False,
                 "phase": attempt.phase.value,
-                "size": len(attempt.keys),
+                "size": attempt.size,
             }
             for attempt in new
         ]
         connection.execute(self._insert_attempts, heads)
         rows = [
-            {"job": self.id, "key": key, "attempt": each.id, "is_audit": False}
+            {"job": self.id, "key": key, "attempt": each.id, "pack": number if each.packs else None}
             for each in new
-            for key in each.keys
+            for number, keys in enumerate(each.packs or [each.keys])
+            for key in keys
         ]
         connection.execute(self._insert_rows, rows)
 

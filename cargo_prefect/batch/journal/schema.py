@@ -92,7 +92,7 @@ attempts = _table(
     Column("sender", Text, nullable=False),
     Column("route", Text, nullable=False),
     Column("phase", Text, nullable=False),
-    Column("size", Integer, nullable=False),
+    Column("size", Integer, nullable=False),  # In messages.
     Column("chat", Text),
     Column("remote", Text),
     Column("claimed_at", Double, nullable=False),
@@ -108,10 +108,7 @@ attempt_rows = _table(
     Column("job", Integer, primary_key=True),
     Column("key", _Bytes, primary_key=True),
     Column("attempt", Text, primary_key=True),
-    # For a row that shares a message with others: which message of the attempt, and its id there.
-    Column("pack", Integer),
-    Column("item", Text),
-    _flag("is_audit"),
+    Column("pack", Integer),  # For a row that shares a message, which of the attempt's messages that is.
     sqlite_with_rowid=False,
 )
 answers = _table(
@@ -130,6 +127,7 @@ answers = _table(
     Column("sources", _Bytes),
     Column("tokens", Integer),
     Column("score", Double),
+    Column("pack", Text),
     Column("pack_size", Integer),
     _revision(default=1),
     sa.Index("cargo_prefect_answers_by_revision", "job", "revision", "key"),
@@ -148,10 +146,8 @@ verdicts = _table(
     Column("job", Integer, primary_key=True),
     Column("subject", Text, primary_key=True),  # A digest of the agent's settings, the prompt and the schema.
     Column("pack_size", Integer, primary_key=True),
-    Column("sample", Integer, nullable=False),
-    Column("agreed", Integer, nullable=False),
-    Column("bound", Double, nullable=False),
-    Column("credits", Double, nullable=False),
+    Column("criterion", Text, primary_key=True),  # How answers were compared, and the target.
+    Column("verdict", Text, nullable=False),
     _revision(),
 )
 budgets = _table(

@@ -5,7 +5,7 @@ import socket
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from cargo_prefect.api.errors import JournalError
 from cargo_prefect.batch.answers import RESUMED, Answer, Policy, encode, merge
-from cargo_prefect.batch.attempt import Attempt, Outcome, Phase, RunIdentity
+from cargo_prefect.batch.attempt import Attempt, Outcome, Phase, RunIdentity, is_pack
 from cargo_prefect.batch.budget import Limit, Ramp, Spend, allowance
 from cargo_prefect.batch.journal.database import KEYS, by_keys, reconnecting
 from cargo_prefect.batch.journal.job import LEASE_ON_THIS_HOST, is_alive
@@ -28,6 +28,18 @@ _IS_CLAIMED = attempts.c.phase == Phase.CLAIMED.value
 
 class TakenOverError(JournalError):
     """The journal no longer has this run as it left it, so the run must not go on."""
+
+
+class Candidates(NamedTuple):
+    """Keys that a run would send next, all by one route and in packs of up to one size."""
+
+    keys: Sequence[bytes]
+    route: Via
+    size: int
+    size_for: Callable[[Answer | None], int]
+    """The size that a key's outcomes allow. Another worker may have asked it in a pack meanwhile."""
+    group: Callable[[list[bytes]], list[list[bytes]]]
+    """Makes messages of the keys that are free."""
 
 
 @dataclass
@@ -76,7 +88,8 @@ class Worker:
         self._unfinished_claim: str | None = None
         self._handed_over: set[str] = set()
         self._may_have_inherited = False
-        self._ramp = Ramp()
+        self._ramps: defaultdict[int, Ramp] = defaultdict(Ramp)
+        """By the size of the packs, since the price of one size says little of another's."""
         self._in_job = attempts.c.job == job.id
         self._mine = attempts.c.owner == identity.id
         self._me = runs.update().where(runs.c.job == job.id, runs.c.id == identity.id)
@@ -143,6 +156,11 @@ class Worker:
             if connection.execute(self._me.values(state).returning(runs.c.lease)).scalar():
                 connection.execute(self._me.values(revision=self.job.revise(connection)))
             self.job.delete_attempts(connection, self._mine & _IS_CLAIMED)
+            earlier = (runs.c.job == self.job.id) & (runs.c.scope == self.identity.scope) & runs.c.complete
+            earlier &= runs.c.reported_by.is_(None) & runs.c.lease.is_not(None)
+            if is_reported and connection.execute(sa.select(runs.c.id).where(earlier)).first():
+                reported = {"reported_by": self.identity.scope, "revision": self.job.revise(connection)}
+                connection.execute(runs.update().where(earlier).values(reported))
 
     @reconnecting
     def beat(self, read_through: float | None) -> list[Attempt]:
@@ -176,15 +194,11 @@ class Worker:
 
     @reconnecting
     def claim(
-        self,
-        keys: Sequence[bytes],
-        route: Via,
-        room: int,
-        caps: tuple[float | None, float | None],
-        now: float,
+        self, candidates: Candidates, room: int, caps: tuple[float | None, float | None], now: float
     ) -> Claim:
-        """Take up to `room` of `keys` that nobody has answered or taken, as far as the caps allow."""
+        """Make up to `room` messages of keys that nobody has answered or taken, as far as caps allow."""
         claim, name = Claim(), f"{self.identity.id}-{uuid.uuid4().hex[:12]}"
+        keys, route, size, size_for, group = candidates
         with self._locked() as (connection, _):
             if self._unfinished_claim:  # It may have been committed just as the connection broke.
                 self.job.delete_attempts(connection, attempts.c.id.startswith(self._unfinished_claim))
@@ -192,28 +206,28 @@ class Worker:
             holders = {row.key: row.stuck for row in by_keys(connection, self._holders, keys)}
             stored = self.job.read_answers(connection, keys)
             standing = self.answers.with_reused(connection, keys, stored)
-            allowed: float = room
-            if caps != (None, None):
-                allowed, claim.limit = allowance(*caps, *self._spending(connection), self._ramp)
-            taken: list[bytes] = []
+            free: list[bytes] = []
             for key in keys:
                 if key in holders:
                     (claim.stuck if holders[key] else claim.busy).append(key)
-                elif not self._policy.needs_sending(standing.get(key)):
+                elif not self._policy.needs_sending(earlier := standing.get(key)):
                     claim.done.append(key)
-                elif len(taken) == room:
-                    break
-                elif len(taken) + 1 <= allowed:
-                    taken.append(key)
-            groups = [[key] for key in taken] if route == "chat" else [taken] if taken else []
+                else:
+                    (free if size_for(earlier) >= size else claim.busy).append(key)
+            messages = group(free)[:room]
+            ramp = self._ramps[max(map(len, messages), default=1).bit_length()]
+            if caps != (None, None):
+                allowed, claim.limit = allowance(*caps, *self._spending(connection), ramp)
+                messages = messages[: int(allowed)]
             claim.attempts = [
-                Attempt(f"{name}-{number}", route, group, self.identity, now, earlier=stored)
-                for number, group in enumerate(groups)
+                Attempt.of(f"{name}-{number}", route, its_messages, self.identity, now)
+                for number, its_messages in enumerate(_by_attempt(messages, route))
             ]
             self.job.insert_attempts(connection, claim.attempts, self.identity.id)
         self._unfinished_claim = None
         for attempt in claim.attempts:
-            self._ramp.start(attempt.id, len(attempt.keys))
+            attempt.earlier = stored
+            ramp.start(attempt.id, attempt.size)
         return claim
 
     @reconnecting
@@ -230,8 +244,9 @@ class Worker:
             # An attempt that is gone already was settled by a commit whose reply was lost.
             if settled := [each for each in changes.settled if each.attempt.id in was_cancelled]:
                 self._settle(connection, settled, was_cancelled, now)
-        for attempt in ended:
-            self._ramp.end(attempt.id, (half.id for half in changes.added if half.id[:-1] == attempt.id))
+        for ramp in self._ramps.values():
+            for attempt in ended:
+                ramp.end(attempt.id, (half.id for half in changes.added if half.id[:-1] == attempt.id))
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[tuple[sa.Connection, float]]:
@@ -295,20 +310,36 @@ class Worker:
             is_own = attempt.sender is self.identity
             scope = attempt.sender.scope if attempt.adopted else self.identity.scope
             answered_at = now - age if attempt.adopted else now
-            for key, (status, text, error, cost, dearest) in zip(attempt.keys, outcomes, strict=True):
+            # A batch's total is all that Cargo says of its cost. Only packs make a row's share worth showing.
+            shows_cost = attempt.route == "chat" or bool(attempt.packs) or self._policy.is_packed
+            unbooked = []
+            for key, outcome in zip(attempt.keys, outcomes, strict=True):
+                status, text, error, cost, _, pack, pack_size, _ = outcome
                 if status == "cancelled" and was_cancelled[attempt.id]:
                     status = "interrupted"
                 chat = None if status in ("refused", "not_sent") else attempt.chat
-                credits = cost if attempt.route == "chat" else None
-                entry = Answer(key, status, encode(text), encode(error), credits, chat, scope, answered_at)
+                credits = cost if shows_cost else None
+                entry = Answer(
+                    key,
+                    status,
+                    encode(text),
+                    encode(error),
+                    credits,
+                    chat,
+                    scope,
+                    answered_at,
+                    pack,
+                    pack_size,
+                )
                 earlier = entries.get(key) or (attempt.earlier if is_own else stored).get(key)
                 if not is_own and earlier and _has_outcome(earlier, entry, now - age):
                     continue  # Another journal has collected it, and a checkpoint has brought it here.
-                if not attempt.is_booked:
-                    spending[attempt.sender.id].book(cost, status == "answered", dearest)
+                unbooked.append(outcome)
                 if earlier:
                     entry = self._after(earlier, entry) if is_own else self._beside(earlier, entry, now - age)
                 entries[key] = entry
+            if unbooked and not attempt.is_booked:
+                spending[attempt.sender.id].book_rows(unbooked)
         revision = self.job.revise(connection)
         self.job.store_answers(connection, list(entries.values()), revision)
         for run, more in spending.items():
@@ -319,14 +350,18 @@ class Worker:
 
     def _after(self, earlier: Answer, entry: Answer) -> Answer:
         """What to store when a prompt that was asked again gets its new outcome."""
-        best = self._policy.best(earlier)
-        return entry if best.status in RESUMED else entry.with_older([best])
+        best = self._policy.best(earlier)._replace(older=None)
+        kept = earlier.unused_around(None)
+        if best.status not in RESUMED:
+            kept += [best, *(each for each in earlier.unused_around(best) if each not in kept)]
+        return entry.with_older(kept)
 
     def _beside(self, earlier: Answer, entry: Answer, sent_at: float) -> Answer:
         """What to store for another run's attempt, which may be older than what the prompt has."""
         if (
             earlier.answered_at > sent_at - CLOCK_MARGIN
             and entry.text is None
+            and entry.status != "unused"
             and self._policy.is_valid(earlier)
         ):
             return earlier
@@ -337,7 +372,25 @@ class Worker:
 
 def _has_outcome(stored: Answer, entry: Answer, sent_at: float) -> bool:
     """Whether `stored` holds the very outcome that `entry` does."""
+    if entry.pack:
+        return any(old.pack == entry.pack and old.status != "unknown" for old in stored.history())
     if entry.chat:
         return any(old.chat == entry.chat and old.status != "unknown" for old in stored.history())
     is_later = stored.answered_at > sent_at - CLOCK_MARGIN
-    return is_later and (stored.chat, stored.text, stored.error) == (None, entry.text, entry.error)
+    return is_later and (stored.chat, stored.pack, stored.text, stored.error) == (
+        None,
+        None,
+        entry.text,
+        entry.error,
+    )
+
+
+def _by_attempt(messages: list[list[bytes]], route: Via) -> list[list[list[bytes]]]:
+    """The messages of each attempt. A batch's records share a schema, so its packs and lone rows go apart."""
+    if route == "chat":
+        return [[message] for message in messages]
+    packs, alone = (
+        [each for each in messages if is_pack(each)],
+        [each for each in messages if not is_pack(each)],
+    )
+    return [batch for batch in (packs, alone) if batch]

@@ -146,9 +146,10 @@ class Recovery:
         if unsure and patience:
             return False
         hidden = {run for run in foreign & found.keys() if (term := found[run].name.term) and term.is_hidden}
+        attempts = [each for sender in senders.values() for each in await scan.attempts(self._client, sender)]
+        hidden |= scan.unreadable & foreign
         if hidden and patience and not patience.resend_unknown:
             raise JournalError(_HIDDEN)
-        attempts = [attempt for sender in senders.values() for attempt in scan.attempts(sender)]
         attempts += await self._batches(senders, scan, known, since, patience)
         if not patience:
             unsure |= foreign if self.passed_over else hidden
@@ -220,7 +221,7 @@ def _starts_of_unread(known: Knowledge) -> list[tuple[str, float]]:
 def _rows_of_runs(
     found: dict[str, FoundLease], attempts: list[Attempt], active_at: dict[str, float]
 ) -> list[dict[str, Any]]:
-    salts = {attempt.sender.id: attempt.sender.salt for attempt in attempts if attempt.route == "server"}
+    salts = {attempt.sender.id: attempt.sender.salt for attempt in attempts if attempt.sender.salt}
     reported = [lease.order for lease in found.values() if lease.name.is_reported]
     return [
         {

@@ -56,6 +56,7 @@ class CheckpointWriter:
                 "read_through": snapshot.read_through,
                 "definition": snapshot.definition and snapshot.definition.model_dump(mode="json"),
                 "runs": snapshot.runs,
+                "verdicts": snapshot.verdicts,
             }
         )
         self._file.close()
@@ -78,7 +79,10 @@ class CheckpointReader:
             self._shift = shift if abs(shift) > CLOCK_MARGIN else 0.0  # Less is an error of reading.
             runs = [run | {"seen_at": run["seen_at"] + self._shift} for run in content["runs"]]
             definition = content["definition"] and Definition.model_validate(content["definition"])
-            self.snapshot = Snapshot(definition, runs, content["read_through"])
+            verdicts = [
+                each | {"decided_at": each["decided_at"] + self._shift} for each in content["verdicts"]
+            ]
+            self.snapshot = Snapshot(definition, runs, content["read_through"], verdicts)
             self.builds_on: list[str] | None = content["builds_on"]
 
     def slices(self) -> Iterator[tuple[list[Answer], list[Link]]]:

@@ -1,5 +1,6 @@
 """Reading a job's runs and attempts back from the names of its chats and the records of its batches."""
 
+import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -12,11 +13,13 @@ from cargo_prefect.api.chats import Chat
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import NotFoundError, UnavailableError
 from cargo_prefect.api.polling import Polling, search_pause
-from cargo_prefect.batch.answers import keyer
 from cargo_prefect.batch.attempt import Attempt, Phase, RunIdentity
 from cargo_prefect.batch.definition import salt_for
-from cargo_prefect.batch.names import BatchName, LeaseName, Names
+from cargo_prefect.batch.keys import keyer, keys_in_pack, pack_key
+from cargo_prefect.batch.names import BatchName, LeaseName, Names, PackName
 from cargo_prefect.batch.routes import batch_results
+from cargo_prefect.chat.pack import item_output, prompts_in_pack
+from cargo_prefect.chat.post import opening_exchange
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT
 
@@ -56,16 +59,39 @@ class ChatScan:
         default_factory=lambda: defaultdict(list)
     )
     """By run: the key, uuid and creation time of each chat that has a message."""
+    packs: defaultdict[str, list[tuple[PackName, str, float]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    """The same for packs."""
+    unreadable: set[str] = field(default_factory=set)
+    """The runs with a pack whose message does not show the rows that it was named for."""
     batches: dict[str, BatchName] = field(default_factory=dict)
     unfinished: set[str] = field(default_factory=set)
     """The chats whose message is still being answered."""
     active_at: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def attempts(self, sender: RunIdentity) -> list[Attempt]:
-        return [
-            Attempt(chat, "chat", [key], sender, at, Phase.SENT, chat=chat, sent_at=at, adopted=True)
-            for key, chat, at in self.messages[sender.id]
-        ]
+    async def attempts(self, client: CargoClient, sender: RunIdentity) -> list[Attempt]:
+        """A run's messages. Each pack takes a request, since only its text says which rows it holds."""
+
+        def found(keys: list[bytes], chat: str, at: float, who: RunIdentity = sender) -> Attempt:
+            return Attempt(chat, "chat", keys, who, at, Phase.SENT, chat=chat, sent_at=at, adopted=True)
+
+        attempts = [found([key], chat, at) for key, chat, at in self.messages[sender.id]]
+        packs = self.packs[sender.id]
+        contents = await asyncio.gather(*(_keys_of_pack(client, name, chat) for name, chat, _ in packs))
+        for (name, chat, at), keys in zip(packs, contents, strict=True):
+            if pack_key(keys) == name.key:
+                attempts.append(replace(found(keys, chat, at, replace(sender, salt=name.salt)), packs=[keys]))
+            else:
+                self.unreadable.add(sender.id)
+        return attempts
+
+
+async def _keys_of_pack(client: CargoClient, name: PackName, chat: str) -> list[bytes]:
+    with contextlib.suppress(NotFoundError):
+        if exchange := opening_exchange(await client.list_messages(chat)):
+            return keys_in_pack(exchange.question.text, name.salt, name.prefix)
+    return []
 
 
 async def markers_after(client: CargoClient, names: Names, moment: float | None) -> list[Chat]:
@@ -107,7 +133,10 @@ async def scan_chats(
             elif isinstance(what, BatchName):
                 scan.batches[what.uuid] = what
             elif last := chat.last_message:
-                scan.messages[run].append((what, chat.uuid, created))
+                if isinstance(what, PackName):
+                    scan.packs[run].append((what, chat.uuid, created))
+                else:
+                    scan.messages[run].append((what, chat.uuid, created))
                 created = (last.finished_at or last.created_at).timestamp()
                 if not last.is_final:
                     scan.unfinished.add(chat.uuid)
@@ -141,25 +170,23 @@ class BatchScan:
         async for waited in Polling(self.patience, search_pause):
             batch = await self.client.get_batch(batch.uuid) if waited > 0.1 else batch
             if noted := self.noted.get(batch.uuid):
-                name, size = noted.attempt, noted.size
+                name, contents = noted.attempt, noted.contents
             else:
                 nonce = (await batch_results.sample_record(self.client, batch)).get(
                     batch_results.NONCE_COLUMN
                 )
-                name, _, size = str(nonce or "").partition(":")
+                name, _, contents = str(nonce or "").partition(":")
             if (sender := self.senders.get(name.partition("-")[0])) is None:
                 if name or batch.is_final:
                     return None
                 continue
-            expected = batch.runs_count if batch.is_final or not size else int(size)
+            size, prefix = batch_results.read_contents(contents)
+            expected = batch.runs_count if batch.is_final or not size else size
             prompts = await batch_results.read_prompts(self.client, batch, expected)
             if batch.is_final or (size and len(prompts) >= expected):
                 self.unfinished.update([] if batch.is_final else [name])
                 sender = replace(sender, salt=sender.salt or await self._format_1_salt(batch, sender))
-                keys, at = list(map(keyer(sender.salt or ""), prompts)), batch.created_at.timestamp()
-                return Attempt(
-                    name, "server", keys, sender, at, Phase.SENT, None, batch.uuid, at, adopted=True
-                )
+                return _found_batch(name, batch, sender, prompts, prefix)
         if self.patience:
             raise UnavailableError(
                 f"{hidden_batch(batch.uuid)} Nothing was sent. Run the job again once it has ended."
@@ -173,13 +200,30 @@ class BatchScan:
         )
 
 
+def _found_batch(
+    name: str, batch: Batch, sender: RunIdentity, texts: set[str], prefix: bytes | None
+) -> Attempt:
+    salt, at, packs = sender.salt or "", batch.created_at.timestamp(), None
+    if prefix is None:
+        keys = list(map(keyer(salt), texts))
+    else:
+        packs = [keys for text in texts if (keys := keys_in_pack(text, salt, prefix))]
+        keys = [key for pack in packs for key in pack]
+    return Attempt(
+        name, "server", keys, sender, at, Phase.SENT, None, batch.uuid, at, adopted=True, packs=packs
+    )
+
+
 def hidden_batch(uuid: str) -> str:
     return f"Batch {uuid} may be this job's, but does not show its records while it runs."
 
 
 async def schema_of_batch(client: CargoClient, batch: Batch, release: str | None) -> OutputSchema | None:
     """The schema that a batch's records were answered under: their own, or else their release's."""
-    output = (await batch_results.first_input(client, batch)).get("output")
+    record = await batch_results.first_input(client, batch)
+    output = record.get("output")
+    if prompts_in_pack(str(record.get("prompt"))):
+        output = item_output(output) or output
     if not output and release:
         # With its agent gone the keys come out otherwise, which is noticed as an edit would be.
         with contextlib.suppress(NotFoundError):

@@ -14,6 +14,7 @@ from cargo_prefect.batch.attempt import Attempt, Outcome, RunIdentity
 from cargo_prefect.batch.names import Names
 from cargo_prefect.batch.options import BatchRequest
 from cargo_prefect.batch.scheduler import Stop
+from cargo_prefect.chat.pack import pack_output
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.wait import ABOUT_THE_TOKEN, read_acknowledged
 
@@ -40,6 +41,10 @@ class RouteContext:
     @property
     def timeout_error(self) -> str:
         return f"No answer within {self.request.record_timeout:g} s, so it was cancelled."
+
+    def output_for(self, is_packed: bool) -> JSON | None:
+        """The `output` setting to send with a message."""
+        return pack_output(self.schema) if is_packed and self.schema else self.output
 
     def was_cancelled_with_its_run(self, attempt: Attempt, lasted: float) -> bool:
         """Whether another journal's attempt was cancelled too soon for that to have been its timeout."""
@@ -80,7 +85,7 @@ class TooLarge(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """What each of its rows came to, in the order of its keys."""
+    """What each of its messages came to, in their order."""
 
     outcomes: list[Outcome]
     stop: Stop | None = None
@@ -118,7 +123,7 @@ class Delivery(ABC):
 
     @abstractmethod
     async def review(self, finished: Finished) -> Finding | None:
-        """Learn from this run's own outcomes, once they are stored."""
+        """Learn from this run's own outcomes, once they are stored. There is one for each row."""
 
     @abstractmethod
     async def discard(self) -> None:
@@ -133,11 +138,11 @@ class Route(ABC):
     """One way of getting prompts answered."""
 
     capacity: int
-    """The most rows in flight."""
+    """The most messages in flight."""
 
     @abstractmethod
-    def room(self, queued: Iterator[str]) -> int:
-        """How many of the queued prompts it wants now."""
+    def room(self, lengths: Iterator[int], rows: int) -> int:
+        """How many more messages it wants now, given their lengths and how many rows each holds."""
 
     @abstractmethod
     def deliver(self, attempt: Attempt) -> Delivery:

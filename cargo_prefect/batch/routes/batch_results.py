@@ -9,12 +9,12 @@ from cargo_prefect.api.batches import FINAL_STATUSES, RECORD_FEE, Batch, Run
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import APIError, AuthenticationError
 from cargo_prefect.api.polling import Polling, search_pause
-from cargo_prefect.batch.answers import keyer
 from cargo_prefect.batch.attempt import Attempt
+from cargo_prefect.batch.keys import prefix_of
 from cargo_prefect.batch.options import CLOCK_MARGIN
 
 NONCE_COLUMN = "cargoPrefectChunk"
-"""In each record, the id of its attempt and, after a colon, how many records that has."""
+"""In each record, the id of its attempt and, after a colon, what that holds."""
 
 Verdict = Literal["ours", "not ours", "too early", "cannot tell"]
 
@@ -31,7 +31,18 @@ class RunRow(NamedTuple):
 
 
 def nonce_of(attempt: Attempt) -> str:
-    return f"{attempt.id}:{len(attempt.keys)}"
+    return f"{attempt.id}:{contents_of(attempt)}"
+
+
+def contents_of(attempt: Attempt) -> str:
+    """How many records a batch has. For packs, `:pack:` and the prefix of their rows' keys follow."""
+    return f"{attempt.size}:pack:{prefix_of(attempt.keys[0]).hex()}" if attempt.packs else str(attempt.size)
+
+
+def read_contents(contents: str) -> tuple[int | None, bytes | None]:
+    """The count and prefix in `contents_of`. Format 1 gave no count, and only packs have a prefix."""
+    count, is_packed, prefix = contents.partition(":pack:")
+    return int(count) if count else None, bytes.fromhex(prefix) if is_packed else None
 
 
 def attempt_in(record: JSON) -> str:
@@ -45,7 +56,7 @@ class Search:
     def __init__(self, client: CargoClient, attempt: Attempt) -> None:
         self._client, self._agent, self._id = client, attempt.sender.agent, attempt.id
         self._since = (attempt.sent_at or 0) - CLOCK_MARGIN
-        self._key_of, self._keys = keyer(attempt.sender.salt or ""), set(attempt.keys)
+        self._key_of, self._keys = attempt.message_keyer(), set(attempt.message_keys)
         self._verdicts: dict[str, Verdict] = {}
 
     async def look(self) -> tuple[Verdict, Batch | None]:

@@ -1,4 +1,4 @@
-"""The chat route: one named chat and one message for each record."""
+"""The chat route: one named chat and one message for each record, or for each pack."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,8 @@ from cargo_prefect.api.messages import Message
 from cargo_prefect.api.polling import Polling, message_pause, search_pause
 from cargo_prefect.batch.answers import Stored
 from cargo_prefect.batch.attempt import Attempt, Outcome
+from cargo_prefect.batch.keys import prefix_of
+from cargo_prefect.batch.names import PackName
 from cargo_prefect.batch.routes.base import (
     OUT_OF_CREDITS,
     Delivery,
@@ -30,6 +32,7 @@ from cargo_prefect.batch.routes.base import (
     NotTaken,
     Route,
     RouteContext,
+    TooLarge,
 )
 from cargo_prefect.batch.routes.completion_poller import CompletionPoller
 from cargo_prefect.batch.routes.read_back import find_defect
@@ -62,7 +65,7 @@ class ChatRoute(Route):
         self.active = self.in_doubt = 0
         self.read_back: Literal["due", "under way", "done"] = "due"
 
-    def room(self, queued: Iterator[str]) -> int:
+    def room(self, lengths: Iterator[int], rows: int) -> int:
         if self.read_back == "under way":
             return 0
         # These get their chats ahead of their turn, so that a free slot is used at once.
@@ -85,17 +88,23 @@ class _Message(Delivery):
         route.active += 1
 
     async def prepare(self) -> str:
-        run = self._context.identity
-        name = self._context.names.record(run.id, self._attempt.keys[0])
+        run, names, attempt = self._context.identity, self._context.names, self._attempt
+        if attempt.packs:
+            name = names.pack(
+                run.id, PackName(attempt.message_keys[0], prefix_of(attempt.keys[0]), run.salt or "")
+            )
+        else:
+            name = names.record(run.id, attempt.keys[0])
         self._chat = await self._client.create_chat(
             name, agent_uuid=run.agent, release_uuid=run.release, repeatable=True
         )
         await self._take_slot()
         return self._chat.uuid
 
-    async def send(self, guard: Guard) -> Landed | InDoubt | NotTaken | Finished:
-        settings = {"output": self._context.output} if self._context.output else None
-        sent = await post(self._client, self._chat_uuid, self._attempt.prompts[0], settings, guard=guard)
+    async def send(self, guard: Guard) -> Landed | InDoubt | NotTaken | TooLarge | Finished:
+        output = self._context.output_for(bool(self._attempt.packs))
+        settings = {"output": output} if output else None
+        sent = await post(self._client, self._chat_uuid, self._attempt.texts()[0], settings, guard=guard)
         if isinstance(sent, Exchange):
             return self._landed(sent)
         if sent.kind == "unknown":
@@ -105,6 +114,8 @@ class _Message(Delivery):
         with contextlib.suppress(APIError):  # A refusal is only assumed to be free.
             if await self._client.has_messages(self._chat_uuid):
                 return Landed(None)
+        if len(self._attempt.keys) > 1:
+            return TooLarge()
         return Finished([Outcome("refused", error=str(sent.error), cost=0.0)])
 
     async def look_up(self) -> Landed | NotLanded | Finished:
@@ -141,7 +152,8 @@ class _Message(Delivery):
 
     async def review(self, finished: Finished) -> Finding | None:
         """Hold back new records while the run's first answer is read back as another worker would."""
-        if not (self._chat and finished.outcomes[0].status == "answered" and self._route.read_back == "due"):
+        is_answered = any(outcome.status == "answered" for outcome in finished.outcomes)
+        if not (self._chat and is_answered and self._route.read_back == "due"):
             return None
         self._route.read_back = "under way"
         try:

@@ -19,9 +19,9 @@ from cargo_prefect.api.errors import (
 from cargo_prefect.api.polling import Polling, batch_pause, search_pause
 from cargo_prefect.api.secrets import scrub
 from cargo_prefect.api.transport import means_out_of_credits
-from cargo_prefect.batch.answers import keyer
 from cargo_prefect.batch.attempt import Attempt, Outcome, Phase
 from cargo_prefect.batch.names import BatchName
+from cargo_prefect.batch.options import DEFAULT_CONCURRENCY
 from cargo_prefect.batch.routes import batch_results
 from cargo_prefect.batch.routes.base import (
     OUT_OF_CREDITS,
@@ -62,25 +62,27 @@ class ServerRoute(Route):
         self.context = context
         self.capacity = context.request.concurrency_on("server")
         self.chunk_size = CHUNK_SIZE
-        self._overhead = len(json.dumps(context.output)) + 80
         self.in_flight = self.unsubmitted = self.tried = self.answered = 0
         self.submitting = asyncio.Lock()
         """Held from a submission until Cargo is known to have it, or not to."""
         self._fee_is_extra: bool | None = None
         self._runs_hide_costs = self.runs_show_nonce = False
 
-    def room(self, queued: Iterator[str]) -> int:
+    def room(self, lengths: Iterator[int], rows: int) -> int:
         if self.unsubmitted:
             return 0
         if not self.answered:
-            return 0 if self.in_flight else min(PILOT_SIZE, self.capacity)
-        window = min(self.capacity, max(_FIRST_WINDOW, 4 * self.answered))
-        room = min(self.chunk_size, window - self.in_flight)
-        if room * 2 < min(self.chunk_size, window):
-            return 0
-        size = 0
-        for count, prompt in enumerate(islice(queued, room)):
-            if (size := size + len(prompt) + self._overhead) > CHUNK_CHARACTERS:
+            room = 0 if self.in_flight else min(PILOT_SIZE, self.capacity)
+        else:
+            # Packs are held to the rows that the route would have in flight without them.
+            most = min(self.capacity, max(self.capacity, DEFAULT_CONCURRENCY["server"]) // rows)
+            window = min(most, max(_FIRST_WINDOW, 4 * self.answered))
+            chunk = min(self.chunk_size, CHUNK_SIZE // rows)
+            if 2 * (room := min(chunk, window - self.in_flight)) < min(chunk, window):
+                return 0
+        size, overhead = 0, len(json.dumps(self.context.output_for(rows > 1))) + 80
+        for count, length in enumerate(islice(lengths, room)):
+            if (size := size + length + overhead) > CHUNK_CHARACTERS:
                 return max(1, count)
         return room
 
@@ -111,22 +113,23 @@ class _Chunk(Delivery):
         self._client, self._request = route.context.client, route.context.request
         self._batch: Batch | None = None
         self._is_unsubmitted, self._has_turn = attempt.phase is not Phase.SENT, False
-        route.in_flight += len(attempt.keys)
+        route.in_flight += attempt.size
         route.unsubmitted += self._is_unsubmitted
 
     async def prepare(self) -> None:
         await self._take_turn()
 
     async def send(self, guard: Guard) -> Landed | InDoubt | NotTaken | TooLarge | Finished:
-        attempt, run, output = self._attempt, self._context.identity, self._context.output
-        if len(attempt.keys) > self._route.chunk_size:
+        attempt, run = self._attempt, self._context.identity
+        output = self._context.output_for(bool(attempt.packs))
+        if attempt.size > self._route.chunk_size:
             return TooLarge()
         extra = {
             batch_results.NONCE_COLUMN: batch_results.nonce_of(attempt),
             **({"output": output} if output else {}),
         }
         action = {"kind": "agent", "agentUuid": run.agent, "releaseUuid": run.release}
-        records = [{"prompt": prompt, **extra} for prompt in attempt.prompts]
+        records = [{"prompt": prompt, **extra} for prompt in attempt.texts()]
         try:
             return Landed((await self._client.submit_batch(action, records, guard)).uuid)
         except OutcomeUnknownError:
@@ -158,9 +161,9 @@ class _Chunk(Delivery):
             _, (batch, timed_out) = await asyncio.gather(self._leave_note(), self._follow())
         except NotFoundError:
             return self._unknown("Its batch is gone from Cargo, so its answer cannot be read.")
-        self._batch, sender, keys = batch, self._attempt.sender, self._attempt.keys
+        self._batch, sender, keys = batch, self._attempt.sender, self._attempt.message_keys
         rows, strangers = await batch_results.read_runs(
-            self._client, batch, keyer(sender.salt or ""), set(keys), self._request.settle
+            self._client, batch, self._attempt.message_keyer(), set(keys), self._request.settle
         )
         # A record with no run was never begun only if every run that there is has been accounted for.
         absent = _STRANGE_PROMPT if strangers else None
@@ -185,15 +188,19 @@ class _Chunk(Delivery):
     async def review(self, finished: Finished) -> Finding | None:
         """Judge the pilot: the rest is sent only if an answer parses, and a lost batch could be found."""
         route, policy, attempt = self._route, self._context.policy, self._attempt
-        texts = [outcome.text or "" for outcome in finished.outcomes if outcome.status == "answered"]
+        answered = [outcome for outcome in finished.outcomes if outcome.status == "answered"]
+        if attempt.packs:
+            answered = list({outcome.pack: outcome for outcome in answered}.values())
+        texts = [outcome.text or "" for outcome in answered]
         if route.answered:
             route.answered += len(texts)
             return None
         if self._batch and (problem := await self._why_not_findable(self._batch)):
             return Finding(Stop("error", problem))
-        route.tried += sum(not policy.is_retry(attempt.earlier.get(key)) for key in attempt.keys)
+        if not attempt.packs:  # The rows of a pack that fails are tried alone in the end.
+            route.tried += sum(not policy.is_retry(attempt.earlier.get(key)) for key in attempt.keys)
         route.answered = sum(policy.judge(text)[1] is None for text in texts)
-        if not route.answered and route.tried >= PILOT_SIZE and route.in_flight == len(attempt.keys):
+        if not route.answered and route.tried >= PILOT_SIZE and route.in_flight == attempt.size:
             message = f"None of the pilot's {route.tried} records got a usable answer, so no more were sent."
             return Finding(Stop("failures", message))
         return None
@@ -203,7 +210,7 @@ class _Chunk(Delivery):
 
     def close(self) -> None:
         self._end_turn()
-        self._route.in_flight -= len(self._attempt.keys)
+        self._route.in_flight -= self._attempt.size
 
     async def _take_turn(self) -> None:
         if not self._has_turn:
@@ -218,13 +225,15 @@ class _Chunk(Delivery):
 
     def _refused(self, error: APIError) -> TooLarge | Finished:
         """One bad record refuses a whole chunk, as does a size past Cargo's unpublished limit."""
-        route, size = self._route, len(self._attempt.keys)
+        route, size = self._route, self._attempt.size
         if error.status == 413 or error.reason is None:
             route.chunk_size = max(_SMALLEST_LEARNT_CHUNK, min(route.chunk_size, size // 2))
-        return TooLarge() if size > 1 else Finished([Outcome("refused", error=str(error), cost=0.0)])
+        if len(self._attempt.keys) > 1:
+            return TooLarge()
+        return Finished([Outcome("refused", error=str(error), cost=0.0)])
 
     def _unknown(self, error: str) -> Finished:
-        return Finished([Outcome("unknown", error=error)] * len(self._attempt.keys))
+        return Finished([Outcome("unknown", error=error)] * self._attempt.size)
 
     async def _why_not_findable(self, batch: Batch) -> str | None:
         if not await Search(self._client, self._attempt).would_find(batch, self._request.settle):
@@ -241,7 +250,7 @@ class _Chunk(Delivery):
         attempt, run = self._attempt, self._context.identity
         if attempt.sender is run and not self._route.runs_show_nonce:
             name = self._context.names.batch(
-                run.id, BatchName(attempt.id, str(attempt.remote), str(len(attempt.keys)))
+                run.id, BatchName(attempt.id, str(attempt.remote), batch_results.contents_of(attempt))
             )
             with contextlib.suppress(APIError, UnavailableError):  # That worker then waits for it to end.
                 await self._client.create_chat(
@@ -288,7 +297,9 @@ class _Chunk(Delivery):
         if row.answer in (None, ""):
             return Outcome("error", error=NO_ANSWER)
         schema = self._context.schema
-        is_json_string = schema is not None and schema.json.get("type") == "string"
+        is_json_string = (
+            schema is not None and schema.json.get("type") == "string" and not self._attempt.packs
+        )
         return Outcome("answered", batch_results.answer_text(row.answer, is_json_string))
 
     async def _priced(self, outcomes: list[Outcome], batch: Batch, dearest: float) -> list[Outcome]:

@@ -1,0 +1,250 @@
+"""The audit: what it sends, what it lets through, and how long its verdict holds."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from cargo_prefect import InputError, Packing
+from cargo_prefect.batch.estimate import estimate_batch
+from cargo_prefect.batch.options import Hooks
+from cargo_prefect.emulator import Answer, Fault, PackFaults
+from tests.packing.helpers import (
+    AUDITED,
+    asks,
+    assert_right_and_accounted_for,
+    erring_above,
+    label_it,
+    right_answer,
+    sizes,
+)
+from tests.support import SPEND, companies
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_faithful_model_passes_at_the_default_target(run, cargo, via):
+    result = await run(companies(1300), via=via, pack=20)
+
+    assert Counter(sizes(cargo)) == {20: 65, 1: 138}
+    assert_right_and_accounted_for(result, cargo, 1300)
+    audit, single = result.audit, min(charge.credits for charge in cargo.ledger())
+    assert (audit.passed, audit.size, audit.sample, audit.agreement) == (True, 20, 138, 1)
+    assert 0.9 < audit.bound < 0.95
+    assert audit.credits == pytest.approx(138 * single)
+    assert result.saved == pytest.approx(1300 * single - cargo.spent())
+    assert (result.sent, result.reused, result.asked_again) == (1438, 0, 138)
+    assert "passed packs of 20: 100.0% of 138 rows agreed" in result.summary()
+
+
+@pytest.mark.parametrize("good_size", [5, 1])
+async def test_the_size_is_halved_until_it_passes_and_no_refused_answer_is_used(run, cargo, via, good_size):
+    cargo.configure(responder=erring_above(good_size))
+    result = await run(companies(300), via=via, pack=AUDITED)
+
+    assert_right_and_accounted_for(result, cargo, 300)
+    assert (result.pack_size, result.audit.passed) == (good_size, good_size > 1)
+    assert sizes(cargo).count(10) == 7
+    assert (result.reused, result.credits) == (0, pytest.approx(cargo.spent()))
+    if good_size == 1:
+        assert result.saved < 0
+        example = result.audit.disagreements[0]
+        assert example.prompt in example.packed
+        assert example.packed != example.single
+        assert "Company" not in result.summary()
+
+
+async def test_too_few_rows_go_alone_and_more_get_smaller_packs(run, cargo):
+    few = await run(companies(40), pack=AUDITED)
+    assert (few.pack_size, few.audit, set(sizes(cargo))) == (1, None, {1})
+    assert "too few to repay an audit" in few.summary()
+
+    more = await run(companies(110), pack=AUDITED)
+    assert (more.pack_size, more.audit.passed) == (7, True)
+
+
+async def test_a_verdict_holds_on_later_nights_and_other_disks(run, cargo, via, tmp_path):
+    await run(companies(100), via=via, pack=AUDITED)
+    before = len(cargo.ledger())
+    result = await run(companies(115), via=via, pack=AUDITED, journal=tmp_path / "empty.db")
+
+    assert sorted(sizes(cargo)[before:]) == [5, 10]
+    assert result.audit.passed
+    assert_right_and_accounted_for(result, cargo, 115)
+
+
+async def test_a_refusal_holds_too(run, cargo):
+    cargo.configure(responder=erring_above(5))
+    await run(companies(200), pack=AUDITED)
+    before = len(cargo.ledger())
+    await run(companies(400), pack=AUDITED)
+    assert set(sizes(cargo)[before:]) == {5}
+
+
+@pytest.mark.parametrize("change", ["prompt", "agent", "target", "comparison"])
+async def test_a_verdict_does_not_outlast_what_it_was_about(run, cargo, change):
+    await run(companies(100), pack=AUDITED)
+    cargo.add_agent("Other", temperature=1)
+    options = {
+        "prompt": {"prompt": "Rate {Company}", "on_prompt_change": "reuse"},
+        "agent": {"agent": "Other", "on_agent_change": "reuse"},
+        "target": {"pack": 10},
+        "comparison": {"pack": Packing(10, min_agreement=0.5, agrees=lambda packed, single: False)},
+    }[change]
+    before = len(cargo.ledger())
+    result = await run(companies(110), **{"pack": AUDITED} | options)
+
+    assert (result.pack_size, sizes(cargo)[before:]) == (1, [1] * 10)
+
+
+async def test_agrees_decides_and_a_fault_in_it_costs_nothing(run, cargo):
+    cargo.configure(responder=erring_above(1))
+    with pytest.raises(InputError, match="`agrees` function raised KeyError at line"):
+        await run(companies(100), pack=Packing(10, min_agreement=0.5, agrees=lambda a, b: a["abuot"]))
+    mended = Packing(10, min_agreement=0.5, agrees=lambda a, b: a["about"] == b["about"])
+    result = await run(companies(100), pack=mended)
+
+    assert result.audit.passed
+    assert Counter(sizes(cargo)) == {10: 10, 1: 21}
+
+
+async def test_a_doubtful_wave_is_followed_by_another(run, cargo):
+    cargo.configure(pack_faults=PackFaults(drop=0.4))
+    result = await run(companies(300), pack=AUDITED)
+
+    assert result.audit.passed
+    assert result.audit.sample > 21
+    assert_right_and_accounted_for(result, cargo, 300)
+
+
+async def test_a_sampled_row_that_fails_alone_keeps_its_packed_answer(run, cargo, via):
+    fails = lambda question: question.pack_size == 1 and question.prompt[-1] in "12"  # noqa: E731
+    cargo.configure(
+        responder=lambda question: Answer(error="Busy") if fails(question) else label_it(question)
+    )
+    result = await run(companies(100), via=via, pack=AUDITED)
+
+    assert result.audit.sample < 21
+    assert_right_and_accounted_for(result, cargo, 100)
+
+
+async def test_an_outage_stops_the_audit_and_is_not_held_against_the_model(run, stopped, cargo, via):
+    cargo.configure(responder=lambda question: Answer(error="The provider is down"))
+    assert (await stopped(companies(300), via=via, pack=AUDITED)).stopped == "failures"
+    assert len(cargo.ledger()) <= 7 + 21
+
+    cargo.configure(responder=label_it)
+    result = await run(companies(300), via=via, pack=AUDITED, retry_failed=True)
+    assert (result.counts["success"], result.audit.passed) == (300, True)
+
+
+async def test_a_capped_audit_shows_no_unproven_answer_and_goes_on_where_it_was(
+    run, stopped, cargo, via, tmp_path
+):
+    cargo.configure(credits_per_answer=1)
+    for night in range(2):
+        before, journal = cargo.spent(), tmp_path / f"{night}.db"
+        result = await stopped(companies(100), "cap", via=via, pack=AUDITED, max_credits=5.5, journal=journal)
+        assert result.credits == pytest.approx(cargo.spent() - before)
+        assert 4 < result.credits <= 5.5
+        assert result.counts["success"] == sizes(cargo).count(1)
+    result = await run(companies(100), via=via, pack=AUDITED)
+
+    assert Counter(sizes(cargo)) == {10: 10, 1: 21}
+    assert_right_and_accounted_for(result, cargo, 100)
+
+
+async def test_workers_that_share_a_journal_make_one_audit(run, cargo, via):
+    cargo.configure(latency=0.02, pack_faults=PackFaults(drop=0.05))
+    results = await asyncio.gather(
+        *(run(companies(300), via=via, pack=AUDITED, concurrency=3) for _ in range(3))
+    )
+
+    for result in results:
+        assert_right_and_accounted_for(result, cargo, 300)
+    assert results[0].audit.sample == 21
+    assert sum(result.credits for result in results) == pytest.approx(cargo.spent())
+
+
+async def test_with_no_checkpoints_a_fresh_worker_reads_the_packs_and_the_audit_back(
+    run, cargo, via, tmp_path
+):
+    cargo.inject(Fault("status", "PUT content/objects/{path}", status=403, times=None))
+    cargo.configure(responder=erring_above(5), pack_faults=PackFaults(drop=0.05))
+    await run(companies(200), via=via, pack=AUDITED)
+    paid = asks(cargo)
+    cargo.advance(5)
+    result = await run(companies(200), via=via, pack=AUDITED, journal=tmp_path / "empty.db")
+
+    assert asks(cargo) == paid
+    assert (result.sent, result.pack_size) == (0, 5)
+    assert_right_and_accounted_for(result, cargo, 200)
+
+
+@pytest.mark.parametrize("sends", [3, 12, 30], ids=["in the wave", "in the sample", "in the bulk"])
+async def test_an_interrupted_run_is_picked_up_on_another_disk(run, cargo, via, tmp_path, sends):
+    def hold_back(question):
+        return Answer(data=label_it(question), latency=300 * (len(cargo.requests(SPEND[via])) > quick))
+
+    quick = sends if via == "chat" else {3: 0, 12: 1, 30: 3}[sends]
+    cargo.configure(responder=hold_back)
+    running = asyncio.create_task(run(companies(150), via=via, pack=AUDITED))
+    while len(cargo.requests(SPEND[via])) <= quick:
+        await asyncio.sleep(0.01)
+    running.cancel()
+    await asyncio.wait([running])
+    cargo.configure(responder=label_it)
+    cargo.advance(400)
+    result = await run(companies(150), via=via, pack=AUDITED, journal=tmp_path / "empty.db")
+
+    assert Counter(sizes(cargo)) == {10: 15, 1: 21}
+    assert_right_and_accounted_for(result, cargo, 150)
+
+
+async def test_progress_never_counts_the_audits_packs_as_done(run):
+    seen = []
+    await run(companies(100), Hooks(progress=seen.append), pack=AUDITED)
+
+    assert {each.total for each in seen} == {100}
+    assert [each.done for each in seen] == sorted(each.done for each in seen)
+    assert seen[-1].done == 100
+
+
+async def test_a_dry_run_foretells_the_messages(run, cargo):
+    dry = await run(companies(250), pack=AUDITED, dry_run=True)
+    assert not cargo.ledger()
+    assert "250 new prompts in about 46 messages, with packs of 10" in dry.summary()
+
+    await run(companies(250), pack=AUDITED)
+    assert len(cargo.ledger()) == 46
+
+
+async def test_an_estimate_foretells_the_credits_and_starts_no_audit(client, request_for, run, cargo, via):
+    cargo.add_agent("Wordy", systemPrompt="Label it. " * 150)
+    options = {"agent": "Wordy", "via": via, "pack": AUDITED}
+    estimate = await estimate_batch(client, request_for(companies(400), **options), 5)
+    assert sizes(cargo) == [1] * 5
+
+    result = await run(companies(400), **options)
+    assert estimate.credits == pytest.approx(result.credits, rel=0.1)
+    assert estimate.credits_at_worst == pytest.approx(395 * estimate.spent / 5)
+
+    later = await estimate_batch(client, request_for(companies(500), **options), 5)
+    assert (later.sampled, later.new, sizes(cargo)[-1]) == (10, 90, 10)
+    assert (
+        later.credits_at_worst
+        == later.credits
+        == pytest.approx((await run(companies(500), **options)).credits)
+    )
+
+
+async def test_an_unpacked_estimate_says_what_packing_would_save(client, request_for, run, cargo):
+    estimate = await estimate_batch(client, request_for(companies(900), pack=None), 5)
+    assert f"With pack={estimate.pack_size} it would be about" in estimate.summary()
+    result = await run(companies(900), pack=estimate.pack_size)
+    assert estimate.packed_credits == pytest.approx(result.credits, rel=0.1)
+
+    few = await estimate_batch(client, request_for(companies(100), pack=None, job="few"), 5)
+    cargo.configure(responder=lambda question: Answer(data=right_answer(question.prompt), credits=0.5))
+    searching = await estimate_batch(client, request_for(companies(900), pack=None, job="searching"), 5)
+    assert "pack" not in few.summary() + searching.summary()
