@@ -10,7 +10,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import interfaces, targets
+from benchmarks import interfaces, packing, targets
 from benchmarks.harness import PASS, Measure
 
 CASES = {
@@ -23,6 +23,10 @@ CASES = {
         targets.server,
         targets.fresh,
         targets.killed,
+        packing.credits,
+        packing.packed,
+        packing.packed_server,
+        packing.spoilt,
         targets.ask,
         targets.apply,
         interfaces.ways,
@@ -30,8 +34,8 @@ CASES = {
     )
 }
 
-_NEW_CASES = ("fresh", "killed")
-"""The first release cannot do these by server, and takes many minutes by chat."""
+_NEW_CASES = ("fresh", "killed", "credits", "packed", "packed_server", "spoilt")
+"""The first release cannot do these, or only by chat and in many minutes."""
 _FIGURES = {"seconds": "s", "cpu": "s of CPU", "requests": "requests", "peak_mb": "MB"}
 
 

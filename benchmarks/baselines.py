@@ -28,19 +28,23 @@ def _connection() -> dict[str, Any]:
     return {"base_url": f"{os.environ['CARGO_BASE_URL']}/v1/", "headers": headers, "timeout": 120}
 
 
-def _question(row: Row) -> Row:
-    parts = [{"type": "text", "text": PROMPT.format_map(row)}]
-    return {"agentUuid": os.environ["BENCH_AGENT_UUID"], "parts": parts, "output": OUTPUT}
+def _question(text: str, schema: Row = SCHEMA) -> Row:
+    output = {"type": "jsonSchema", "jsonSchema": schema}
+    return {
+        "agentUuid": os.environ["BENCH_AGENT_UUID"],
+        "parts": [{"type": "text", "text": text}],
+        "output": output,
+    }
 
 
 def _read() -> list[Row]:
-    with open("in.csv", newline="") as file:
+    with open("in.csv", newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
-def _write(rows: list[Row], answers: list[Row]) -> int:
-    with open("out.csv", "w", newline="") as file:
-        writer = csv.DictWriter(file, [*rows[0], *SCHEMA["properties"]])
+def _write(rows: list[Row], answers: list[Row], schema: Row = SCHEMA) -> int:
+    with open("out.csv", "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, [*rows[0], *schema["properties"]])
         writer.writeheader()
         writer.writerows(row | answer for row, answer in zip(rows, answers, strict=True))
     return len(answers)
@@ -63,30 +67,69 @@ async def _call(client: httpx.AsyncClient, method: str, path: str, body: Row | N
     return response.raise_for_status().json()
 
 
+async def _ask_all(texts: list[str], schema: Row, concurrency: int) -> list[Row]:
+    """One unnamed chat for each text, polled at once and every 2 s."""
+    answers, todo = {}, iter(enumerate(texts))
+
+    async def worker() -> None:
+        for index, text in todo:
+            sent = await _call(client, "POST", "ai/messages", _question(text, schema))
+            path = f"ai/messages/{sent['assistantMessage']['uuid']}"
+            while (message := (await _call(client, "GET", path))["message"])["status"] in OPEN:
+                await asyncio.sleep(POLL_SECONDS)
+            answers[index] = _answer(message)
+
+    async with _async_client() as client:
+        await asyncio.gather(*(worker() for _ in range(concurrency)))
+    return [answers[index] for index in range(len(texts))]
+
+
 @contextlib.contextmanager
-def script(concurrency: int) -> Iterator[Callable[[], int]]:
-    """asyncio and httpx, with no journal: one unnamed chat for each record, polled at once and every 2 s."""
+def script(
+    concurrency: int, prompt: str = PROMPT, output_schema: Row = SCHEMA
+) -> Iterator[Callable[[], int]]:
+    """asyncio and httpx, with no journal: one message for each record."""
 
-    async def work() -> int:
-        rows, answers = _read(), {}
-        todo = iter(enumerate(rows))
+    def work() -> int:
+        rows = _read()
+        answers = asyncio.run(_ask_all(list(map(prompt.format_map, rows)), output_schema, concurrency))
+        return _write(rows, answers, output_schema)
 
-        async def worker() -> None:
-            for index, row in todo:
-                uuid = (await _call(client, "POST", "ai/messages", _question(row)))["assistantMessage"][
-                    "uuid"
-                ]
-                while (message := (await _call(client, "GET", f"ai/messages/{uuid}"))["message"])[
-                    "status"
-                ] in OPEN:
-                    await asyncio.sleep(POLL_SECONDS)
-                answers[index] = _answer(message)
+    yield work
 
-        async with _async_client() as client:
-            await asyncio.gather(*(worker() for _ in range(concurrency)))
-        return _write(rows, [answers[index] for index in range(len(rows))])
 
-    yield lambda: asyncio.run(work())
+@contextlib.contextmanager
+def packing_script(
+    concurrency: int, size: int, prompt: str, output_schema: Row
+) -> Iterator[Callable[[], int]]:
+    """The same with `size` records in a message. It has no audit, and joins the answers by position."""
+
+    def closed(**fields: Row) -> Row:
+        return {
+            "type": "object",
+            "properties": fields,
+            "required": list(fields),
+            "additionalProperties": False,
+        }
+
+    def text(pack: list[Row]) -> str:
+        items = [{"id": str(place), "prompt": prompt.format_map(row)} for place, row in enumerate(pack)]
+        return f"Answer each item.\n{json.dumps(items, separators=(',', ':'))}"
+
+    def work() -> int:
+        rows = _read()
+        packs = [rows[start : start + size] for start in range(0, len(rows), size)]
+        schema = closed(
+            answers={"type": "array", "items": closed(id={"type": "string"}, answer=output_schema)}
+        )
+        answers: list[Row] = []
+        for pack, reply in zip(
+            packs, asyncio.run(_ask_all(list(map(text, packs)), schema, concurrency)), strict=True
+        ):
+            answers += [*(item["answer"] for item in reply["answers"]), *[{}] * size][: len(pack)]
+        return _write(rows, answers, output_schema)
+
+    yield work
 
 
 @contextlib.contextmanager
@@ -137,7 +180,7 @@ def mapped(concurrency: int) -> Iterator[Callable[[], int]]:
         client = clients.get()
         try:
             uuid = (
-                client.post("ai/messages", json=_question(row))
+                client.post("ai/messages", json=_question(PROMPT.format_map(row)))
                 .raise_for_status()
                 .json()["assistantMessage"]["uuid"]
             )

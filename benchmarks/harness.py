@@ -38,6 +38,7 @@ class Measure:
     writes: int
     emulator_busy: float
     """The share of one core that the emulator used."""
+    credits: float
     value: Any
 
 
@@ -85,6 +86,7 @@ class Bench:
         try:
             pipe.recv()
             self.cargo.clear_requests()
+            spent = self.cargo.spent()
             before = self._server_cpu(), cpu_of(self.cargo.pid), cpu_of(child.pid)
             pipe.send("go")
             seconds, value = pipe.recv()
@@ -98,9 +100,17 @@ class Bench:
         finally:
             child.join()
         statuses = [request.status for request in self.cargo.requests()]
-        writes = len(self.cargo.writes())
+        writes, credits = len(self.cargo.writes()), self.cargo.spent() - spent
         return Measure(
-            seconds, cpu, peak_mb, len(statuses), statuses.count(429), writes, emulator / seconds, value
+            seconds,
+            cpu,
+            peak_mb,
+            len(statuses),
+            statuses.count(429),
+            writes,
+            emulator / seconds,
+            credits,
+            value,
         )
 
     def _server_cpu(self) -> float:
@@ -140,12 +150,12 @@ def _peak_mb() -> float:
 
 
 @contextlib.contextmanager
-def bench(*, prefect: bool = False, **options: Any) -> Iterator[Bench]:
+def bench(*, prefect: bool = False, agent: dict[str, Any] | None = None, **options: Any) -> Iterator[Bench]:
     """A new emulator with one agent, an empty folder and journal, and a real Prefect server if asked."""
     with (
         tempfile.TemporaryDirectory() as folder,
         EmulatorProcess(
-            round_trip=ROUND_TRIP, latency_sigma=SIGMA, quirks=Quirks(), credits=1e9, **options
+            round_trip=ROUND_TRIP, latency_sigma=SIGMA, credits=1e9, **{"quirks": Quirks()} | options
         ) as cargo,
         contextlib.ExitStack() as stack,
     ):
@@ -153,7 +163,7 @@ def bench(*, prefect: bool = False, **options: Any) -> Iterator[Bench]:
             del os.environ[name]
         os.environ.update(
             cargo.env(),
-            BENCH_AGENT_UUID=cargo.add_agent(AGENT)["uuid"],
+            BENCH_AGENT_UUID=cargo.add_agent(AGENT, **agent or {})["uuid"],
             PREFECT_HOME=folder,
             PREFECT_LOGGING_LEVEL="WARNING",
             PREFECT_SERVER_ANALYTICS_ENABLED="false",

@@ -5,47 +5,25 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from benchmarks import baselines, ours
 from benchmarks.data import PROMPT, floor, write_input
-from benchmarks.harness import AGENT, Bench, Contender, Measure, bench
+from benchmarks.harness import AGENT, Bench, Measure, bench
+from benchmarks.report import line, run, verdict
 from cargo_prefect.api.once import SETTLE
 
 SLOTS = 256
 
 
-def _run(on: Bench, count: int, contender: Contender, *arguments: Any, **options: Any) -> Measure:
-    measure = on.measure(contender, *arguments, **options)
-    if measure.value != count:
-        raise RuntimeError(f"{contender.__name__} answered {measure.value} of {count} records.")
-    return measure
-
-
-def _line(name: str, count: int, measure: Measure) -> str:
-    return (
-        f"{name:<22}{measure.seconds:8.1f} s{count / measure.seconds:8,.0f} records/s"
-        f"{1000 * measure.cpu / count:8.3f} ms CPU a record{measure.requests:9,} requests"
-        f"{measure.peak_mb:6.0f} MB, emulator {measure.emulator_busy:.0%} busy"
-    )
-
-
-def _verdict(what: str, value: float, limit: float, *, at_least: bool = False) -> str:
-    met = value >= limit if at_least else value <= limit
-    return (
-        f"{'met   ' if met else 'MISSED'} {what}: {value:.4g} (target {'≥' if at_least else '≤'} {limit:g})"
-    )
-
-
 def _three_ways(on: Bench, count: int) -> tuple[list[Measure], list[str]]:
     write_input(on.folder / "in.csv", count)
     measures = [
-        _run(on, count, ours.sync_task, "run_batch", AGENT, "in.csv", concurrency=SLOTS, **ours.BATCH),
-        _run(on, count, baselines.script, SLOTS),
-        _run(on, count, baselines.mapped, SLOTS),
+        run(on, count, ours.sync_task, "run_batch", AGENT, "in.csv", concurrency=SLOTS, **ours.BATCH),
+        run(on, count, baselines.script, SLOTS),
+        run(on, count, baselines.mapped, SLOTS),
     ]
     return measures, [
-        _line(n, count, m) for n, m in zip(("chat route", "script", "map"), measures, strict=True)
+        line(n, count, m) for n, m in zip(("chat route", "script", "map"), measures, strict=True)
     ]
 
 
@@ -54,7 +32,7 @@ def cpu() -> Iterator[str]:
     with bench(prefect=True) as on:
         (us, _, mapped), lines = _three_ways(on, 2000)
     yield from lines
-    yield _verdict("share of map's CPU", us.cpu / mapped.cpu, 0.1)
+    yield verdict("share of map's CPU", us.cpu / mapped.cpu, 0.1)
 
 
 def latency() -> Iterator[str]:
@@ -62,10 +40,10 @@ def latency() -> Iterator[str]:
     with bench(prefect=True, latency=3) as on:
         (us, _, _), lines = _three_ways(on, 2000)
     yield from lines
-    yield _verdict(
+    yield verdict(
         f"times the floor of {floor(2000, 3, SLOTS):.1f} s", us.seconds / floor(2000, 3, SLOTS), 1.12
     )
-    yield _verdict("requests a record", us.requests / 2000, 3.5)
+    yield verdict("requests a record", us.requests / 2000, 3.5)
 
 
 def slow() -> Iterator[str]:
@@ -73,10 +51,10 @@ def slow() -> Iterator[str]:
     with bench(prefect=True, latency=15) as on:
         (us, *others), lines = _three_ways(on, 1000)
     yield from lines
-    yield _verdict(
+    yield verdict(
         "share of the better baseline's requests", us.requests / min(m.requests for m in others), 0.5
     )
-    yield _verdict("share of the better baseline's time", us.seconds / min(m.seconds for m in others), 1)
+    yield verdict("share of the better baseline's time", us.seconds / min(m.seconds for m in others), 1)
 
 
 def limited() -> Iterator[str]:
@@ -84,36 +62,36 @@ def limited() -> Iterator[str]:
     for kind in ("sliding second", "token bucket"):
         with bench(latency=3, rate_limit=50, sliding_rate_limit=kind == "sliding second") as on:
             write_input(on.folder / "in.csv", 3000)
-            us = _run(on, 3000, ours.batch, concurrency=SLOTS)
-            yield f"{_line(kind, 3000, us)}, {us.refused / us.requests:.1%} refused"
-            yield _verdict("times the three-request floor of 180 s", us.seconds / 180, 1.1)
-            yield _verdict("share of requests refused", us.refused / us.requests, 0.015)
-            script = _run(on, 3000, baselines.script, SLOTS)
-            yield f"{_line('script', 3000, script)}, {script.refused / script.requests:.1%} refused"
+            us = run(on, 3000, ours.batch, concurrency=SLOTS)
+            yield f"{line(kind, 3000, us)}, {us.refused / us.requests:.1%} refused"
+            yield verdict("times the three-request floor of 180 s", us.seconds / 180, 1.1)
+            yield verdict("share of requests refused", us.refused / us.requests, 0.015)
+            script = run(on, 3000, baselines.script, SLOTS)
+            yield f"{line('script', 3000, script)}, {script.refused / script.requests:.1%} refused"
 
 
 def server() -> Iterator[str]:
     """100,000 and 1,000,000 records from a file, instant answers, and a rerun"""
     with bench() as on:
         write_input(on.folder / "in.csv", 100_000)
-        us = _run(on, 100_000, ours.batch, via="server")
-        yield _line("server route", 100_000, us)
-        rerun = _run(on, 100_000, ours.batch, via="server")
-        yield _line("rerun", 100_000, rerun)
-        yield _line("server batch script", 100_000, _run(on, 100_000, baselines.server_script))
-        script = _run(on, 100_000, baselines.script, SLOTS)
-        yield _line("script", 100_000, script)
+        us = run(on, 100_000, ours.batch, via="server")
+        yield line("server route", 100_000, us)
+        rerun = run(on, 100_000, ours.batch, via="server")
+        yield line("rerun", 100_000, rerun)
+        yield line("server batch script", 100_000, run(on, 100_000, baselines.server_script))
+        script = run(on, 100_000, baselines.script, SLOTS)
+        yield line("script", 100_000, script)
     with bench() as on:
         write_input(on.folder / "in.csv", 1_000_000)
-        million = _run(on, 1_000_000, ours.batch, via="server")
-        yield _line("server route, 1M", 1_000_000, million)
-    yield _verdict("times the script's records a second", script.seconds / us.seconds, 5, at_least=True)
-    yield _verdict("ms of CPU a record", us.cpu / 100, 0.3)
-    yield _verdict("requests", us.requests, 199)
-    yield _verdict("rerun's seconds", rerun.seconds, 5)
-    yield _verdict("rerun's requests", rerun.requests, 9)
-    yield _verdict("peak MB for 1,000,000", million.peak_mb, 300)
-    yield _verdict("time for 1,000,000 over time for 100,000", million.seconds / us.seconds, 12)
+        million = run(on, 1_000_000, ours.batch, via="server")
+        yield line("server route, 1M", 1_000_000, million)
+    yield verdict("times the script's records a second", script.seconds / us.seconds, 5, at_least=True)
+    yield verdict("ms of CPU a record", us.cpu / 100, 0.3)
+    yield verdict("requests", us.requests, 199)
+    yield verdict("rerun's seconds", rerun.seconds, 5)
+    yield verdict("rerun's requests", rerun.requests, 9)
+    yield verdict("peak MB for 1,000,000", million.peak_mb, 300)
+    yield verdict("time for 1,000,000 over time for 100,000", million.seconds / us.seconds, 12)
 
 
 def fresh() -> Iterator[str]:
@@ -121,7 +99,7 @@ def fresh() -> Iterator[str]:
     for via in ("chat", "server"):
         with bench() as on:
             write_input(on.folder / "in.csv", 100_000)
-            _run(
+            run(
                 on,
                 100_000,
                 ours.batch,
@@ -130,11 +108,11 @@ def fresh() -> Iterator[str]:
                 concurrency=SLOTS if via == "chat" else None,
             )
             write_input(on.folder / "in.csv", 100_100)
-            us = _run(on, 100_100, ours.batch, via=via, journal="fresh.db")
-            yield _line(f"by {via}", 100_100, us)
-            yield _verdict("requests", us.requests, 499)
-            yield _verdict("seconds", us.seconds, 15)
-            yield _verdict("rows billed", len(on.cargo.ledger()) - 100_000, 100)
+            us = run(on, 100_100, ours.batch, via=via, journal="fresh.db")
+            yield line(f"by {via}", 100_100, us)
+            yield verdict("requests", us.requests, 499)
+            yield verdict("seconds", us.seconds, 15)
+            yield verdict("rows billed", len(on.cargo.ledger()) - 100_000, 100)
 
 
 def killed() -> Iterator[str]:
@@ -148,15 +126,15 @@ def killed() -> Iterator[str]:
                 started, billed = time.monotonic(), len(on.cargo.ledger())
                 with subprocess.Popen(
                     [*command, "--journal", journal], cwd=on.folder, stderr=subprocess.DEVNULL
-                ) as run:
-                    while run.poll() is None and len(on.cargo.ledger()) < billed + rows:
+                ) as worker:
+                    while worker.poll() is None and len(on.cargo.ledger()) < billed + rows:
                         time.sleep(0.5)
                     seconds = time.monotonic() - started
-                    run.kill()
+                    worker.kill()
                 time.sleep(0.5)  # For its last requests to land.
             charges = [charge.prompt for charge in on.cargo.ledger()]
-            yield _verdict(f"seconds from the kill to its first send, by {via}", seconds + 0.5, SETTLE + 60)
-            yield _verdict("rows billed twice", len(charges) - len(set(charges)), 0)
+            yield verdict(f"seconds from the kill to its first send, by {via}", seconds + 0.5, SETTLE + 60)
+            yield verdict("rows billed twice", len(charges) - len(set(charges)), 0)
 
 
 def ask() -> Iterator[str]:
@@ -170,7 +148,7 @@ def ask() -> Iterator[str]:
                 on.cargo.configure(latency=seconds, latency_sigma=0)
                 lag, allowed = on.measure(ours.one_ask, "Hello", seconds).value, max(0.25, 0.15 * seconds)
                 worst = max(worst, (lag / allowed, lag, allowed))
-            yield _verdict(f"seconds late at {median:g} s", worst[1], round(worst[2], 2))
+            yield verdict(f"seconds late at {median:g} s", worst[1], round(worst[2], 2))
 
 
 def write_spec(on: Bench, name: str, files: int) -> str:
@@ -187,5 +165,5 @@ def apply() -> Iterator[str]:
         spec = write_spec(on, "large", 200)
         on.measure(ours.command, "apply", spec)
         again = on.measure(ours.command, "apply", spec)
-    yield _verdict("writes", again.writes, 0)
-    yield _verdict("requests", again.requests, 9)
+    yield verdict("writes", again.writes, 0)
+    yield verdict("requests", again.requests, 9)
