@@ -24,6 +24,11 @@ _NO_TRIAL = (
         "paid for twice, unnoticed.",
     ),
     (
+        "question-unchanged",
+        "A listed question has the text that was sent.",
+        "Loud. A worker without the journal cannot tell which rows a killed run's packs hold, and stops.",
+    ),
+    (
         "settle",
         "A request that has not landed `settle` seconds after its reply was lost never will.",
         "Unnoticed, and can cost money. A late batch, or a late message to an existing chat, is billed "

@@ -11,10 +11,12 @@ import os
 import random
 import signal
 import time
+from collections import defaultdict
 
 import pytest
 
 from cargo_prefect.emulator import Fault, default_answer
+from tests.packing.helpers import LABELS, assert_right_and_accounted_for, label_it, right_answer
 from tests.support import (
     SCHEMA,
     billed,
@@ -100,8 +102,8 @@ class Machines:
         self.running, self.suspended = self.running + self.suspended, []
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_no_record_is_billed_twice_lost_or_misplaced(cargo, via, tmp_path, seed):
+def run_through_chaos(cargo, tmp_path, seed, via, rows, messages, options):
+    """Run a job of so many rows, in about so many messages, to its end. Returns the last journal."""
     chance = random.Random(f"{seed} {via}")
     cargo.configure(latency=0.2, latency_sigma=0.5, seed=seed)
     # The first fault that fires has the request, so this many make up FAULT_RATE together.
@@ -109,20 +111,19 @@ def test_no_record_is_billed_twice_lost_or_misplaced(cargo, via, tmp_path, seed)
     for fault in FAULTS:
         cargo.inject(Fault(times=None, rate=rate, **fault))
     cargo.inject(Fault("drop", "GET download", times=None, rate=FAULT_RATE))
-    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
     arguments = [
-        *("run", write_csv(tmp_path / "in.csv", companies(RECORDS)), "--to", tmp_path / "out.jsonl"),
-        *("--agent", "Scorer", "--prompt", "Score {Company}", "--job", "chaos", "--via", via),
-        *("--output-schema", tmp_path / "schema.json", "--settle", 2, "--concurrency", 40),
+        *("run", write_csv(tmp_path / "in.csv", companies(rows)), "--to", tmp_path / "out.jsonl"),
+        *("--agent", "Scorer", "--prompt", "Score {Company}", "--job", "scores", "--via", via),
+        *("--output-schema", tmp_path / "schema.json", "--settle", 2, *options),
     ]
     kinds = chance.sample(KINDS * (1 + UPSETS // len(KINDS)), UPSETS)
-    moments = sorted(chance.sample(range(1, RECORDS * 6 // 10), UPSETS))
+    moments = sorted(chance.sample(range(1, messages * 6 // 10), UPSETS))
 
     with contextlib.ExitStack() as stack:
         machines = Machines(tmp_path, arguments, chance, stack)
         for kind, moment in zip(kinds, moments, strict=True):
             wanted = max(moment, len(cargo.ledger()) + 1)
-            assert wanted < RECORDS, "the job ended before all of the upsets"
+            assert wanted < messages, "the job ended before all of the upsets"
             if not machines.running:
                 machines.start()
             machines.wait_for_charges(cargo, wanted)
@@ -133,12 +134,48 @@ def test_no_record_is_billed_twice_lost_or_misplaced(cargo, via, tmp_path, seed)
             process.wait()
         machines.assert_none_failed()
 
-    assert billed(cargo) == once_each(prompts(RECORDS))
-    answers = [json.loads(line)["cargo_answer"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert answers == [default_answer(text, SCHEMA) for text in prompts(RECORDS)]
     requests = cargo.requests()
     failed = sum(not 200 <= request.status < 300 for request in requests)
     print(f"\n{via}, seed {seed}: {failed} of {len(requests)} requests failed")
+    return machines.journal
+
+
+def answers_in(folder):
+    return [json.loads(line)["cargo_answer"] for line in (folder / "out.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_record_is_billed_twice_lost_or_misplaced(cargo, via, tmp_path, seed):
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
+    run_through_chaos(cargo, tmp_path, seed, via, RECORDS, RECORDS, ["--concurrency", 40])
+
+    assert billed(cargo) == once_each(prompts(RECORDS))
+    assert answers_in(tmp_path) == [default_answer(text, SCHEMA) for text in prompts(RECORDS)]
+
+
+@pytest.mark.skipif(not LONG, reason="only `make chaos` runs it")
+@pytest.mark.anyio
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_a_packed_row_is_billed_again_only_as_the_run_reports(run, cargo, via, tmp_path, seed):
+    def is_spoilt(prompt):
+        return prompt.endswith("77")
+
+    cargo.configure(responder=lambda q: "?" if q.pack_size > 1 and is_spoilt(q.prompt) else label_it(q))
+    (tmp_path / "schema.json").write_text(json.dumps(LABELS))
+    options = ["--concurrency", 8, "--pack", 5]
+    journal = run_through_chaos(cargo, tmp_path, seed, via, RECORDS, RECORDS // 5, options)
+    cargo.clear_faults()
+    result = await run(companies(RECORDS), output_schema=LABELS, pack=5, via=via, journal=journal)
+
+    assert answers_in(tmp_path) == list(map(right_answer, prompts(RECORDS)))
+    assert_right_and_accounted_for(result, cargo, RECORDS)
+    asked_in = defaultdict(list)
+    for charge in cargo.ledger():
+        for prompt in charge.prompts:
+            asked_in[prompt].append(len(charge.prompts))
+    twice = [sizes for prompt, sizes in asked_in.items() if len(sizes) > 1 and not is_spoilt(prompt)]
+    assert (len(twice), {sizes[1] for sizes in twice}) == (result.audit.sample, {1})
+    assert all(sizes == sorted(set(sizes), reverse=True) for sizes in asked_in.values())
 
 
 @pytest.mark.anyio

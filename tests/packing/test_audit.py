@@ -248,3 +248,16 @@ async def test_an_unpacked_estimate_says_what_packing_would_save(client, request
     cargo.configure(responder=lambda question: Answer(data=right_answer(question.prompt), credits=0.5))
     searching = await estimate_batch(client, request_for(companies(900), pack=None, job="searching"), 5)
     assert "pack" not in few.summary() + searching.summary()
+
+
+async def test_a_pack_whose_rows_cannot_be_told_stops_a_worker_that_lacks_them(
+    run, stopped, client, cargo, tmp_path
+):
+    cargo.inject(Fault("status", "PUT content/objects/{path}", status=403, times=None))
+    await run(companies(20))
+    chat = await client.get_chat(cargo.ledger()[0].chat_uuid)
+    await client.rename_chat(chat.uuid, chat.name[:-4] + "0000")  # Its text now gives other keys.
+    cargo.advance(5)
+    await stopped(companies(20), "could pay for those twice", journal=tmp_path / "empty.db")
+
+    assert sizes(cargo) == [10, 10]
