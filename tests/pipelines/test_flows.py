@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import html
 import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -142,6 +143,28 @@ def test_a_declined_spend_sends_only_the_sample(cargo, cargo_emulator, tmp_path)
         declining.result()
     assert state.is_cancelled()
     assert len(paid_leads(cargo_emulator)) == 20
+
+
+def test_a_packed_classification_shows_its_audit_on_the_runs_page(cargo, cargo_emulator, tmp_path):
+    def responder(question):
+        answer = default_answer(question.prompt, question.schema)
+        return answer | {"urgency": "high" if question.pack_size > 1 and "77" in question.prompt else "low"}
+
+    cargo_emulator.configure(responder=responder)
+    leads = write_leads(tmp_path / "leads.csv", range(1000))
+    state = classify(leads, str(tmp_path), pack=10, return_state=True)
+
+    result, shown = state.result(), artifacts(state.state_details.flow_run_id)
+    assert (result.counts["success"], result.audit.passed) == (1000, True)
+    assert len(cargo_emulator.ledger()) < 350
+    assert "in packs of 10; if their audit fails" in shown["estimate"]["description"]
+    for fact in (
+        "Passed 10",
+        f"{result.audit.bound:.1%}",
+        "Credits saved",
+        result.audit.disagreements[0].single[:9],
+    ):
+        assert html.escape(fact) in shown["summary"]["data"]
 
 
 def test_a_classifier_that_fails_its_gate_classifies_nothing(cargo, cargo_emulator, tmp_path):

@@ -34,8 +34,8 @@ from cargo_prefect.batch.recovery.scan import (
 
 _FORMAT_1_RESCAN = 10.0
 _HIDDEN = (
-    "Cargo hides or alters chats that an earlier run answered, and no checkpoint here has all of them. Going "
-    "on could pay for those twice, so nothing was sent. Use that run's journal, or set resend_unknown."
+    "Cargo hides the chats that an earlier run answered, or their text, and no checkpoint here has them all. "
+    "Going on could pay for those twice, so nothing was sent. Use that run's journal, or set resend_unknown."
 )
 
 
