@@ -11,12 +11,13 @@ if TYPE_CHECKING:
     from cargo_prefect.api.client import CargoClient
     from cargo_prefect.api.errors import BatchError, CargoError, InputError
     from cargo_prefect.batch.estimate import Estimate
-    from cargo_prefect.batch.options import Packing
+    from cargo_prefect.batch.options import Budget, Packing
     from cargo_prefect.batch.packing.audit import Audit
     from cargo_prefect.batch.result import BatchResult
     from cargo_prefect.blocks import CargoAgent, CargoCredentials
     from cargo_prefect.chat.handle import MessageHandle
     from cargo_prefect.chat.wait import Reply
+    from cargo_prefect.records import Query, Table
 
 __all__ = [
     "Agent",
@@ -24,6 +25,7 @@ __all__ = [
     "Audit",
     "BatchError",
     "BatchResult",
+    "Budget",
     "CargoAgent",
     "CargoClient",
     "CargoCredentials",
@@ -33,7 +35,9 @@ __all__ = [
     "MessageHandle",
     "Packing",
     "Plan",
+    "Query",
     "Reply",
+    "Table",
 ]
 
 # Imported on first use, so that the command line does not pay for Prefect.
@@ -43,12 +47,13 @@ _HOMES = {
     "api.client": ("CargoClient",),
     "api.errors": ("BatchError", "CargoError", "InputError"),
     "batch.result": ("BatchResult",),
-    "batch.options": ("Packing",),
+    "batch.options": ("Budget", "Packing"),
     "batch.packing.audit": ("Audit",),
     "batch.estimate": ("Estimate",),
     "blocks": ("CargoAgent", "CargoCredentials"),
     "chat.handle": ("MessageHandle",),
     "chat.wait": ("Reply",),
+    "records": ("Query", "Table"),
 }
 
 

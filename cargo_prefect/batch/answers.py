@@ -47,6 +47,8 @@ class Answer(NamedTuple):
     pack: str | None = None
     """Names the message that it shared with other rows, if it did."""
     pack_size: int | None = None
+    details: str | None = None
+    """JSON with its sources, tokens and score, as far as Cargo gave them."""
     older: bytes | None = None
     """As JSON; read them with `history`."""
 
@@ -61,20 +63,7 @@ class Answer(NamedTuple):
         return [self._replace(older=None), *older]
 
     def with_older(self, older: Iterable["Answer"]) -> "Answer":
-        rows = [
-            (
-                a.status,
-                decode(a.text),
-                decode(a.error),
-                a.credits,
-                a.chat,
-                a.scope,
-                a.answered_at,
-                a.pack,
-                a.pack_size,
-            )
-            for a in older
-        ]
+        rows = [(a.status, decode(a.text), decode(a.error), *a[4:-1]) for a in older]
         return self._replace(older=json.dumps(rows).encode() if rows else None)
 
     def unused_around(self, outcome: "Answer | None") -> list["Answer"]:

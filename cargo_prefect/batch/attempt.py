@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cargo_prefect.batch.answers import Answer, Stored
 from cargo_prefect.batch.keys import is_trial, item_ids, keyer, keys_in_pack, pack_key, prefix_of
@@ -64,6 +64,8 @@ class Outcome(NamedTuple):
     pack_size: int | None = None
     pack_failed: bool = False
     """Its pack failed, or was cut off or not JSON."""
+    details: dict[str, Any] | None = None
+    """Its sources, tokens and score, as far as Cargo gives them."""
 
     @property
     def is_billed(self) -> bool:

@@ -7,16 +7,19 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cargo_prefect.batch.attempt import Outcome
 
-Limit = Literal["max_credits", "max_job_credits", "unknown_cost"]
+Limit = Literal["max_credits", "max_job_credits", "budget", "unknown_cost"]
+
+ROUNDING = 1e-9
 
 _UNPRICED_SAMPLE = 3
 _FAILING_SAMPLE, _FAILING_SHARE = 20, 0.9
 _SURPRISE = 3
-_ROUNDING = 1e-9
+_FIRST_HOLD = 1e-6
+"""Of a shared budget, for the record that shows the price."""
 
 
 @dataclass
@@ -106,32 +109,65 @@ class Ramp:
         return max(1, 2 * min(priced, unbroken)) - (self._started - unbroken)
 
 
-def allowance(
-    max_credits: float | None, max_job_credits: float | None, run: Spend, scope: Spend, job: Spend, ramp: Ramp
-) -> tuple[float, Limit | None]:
+class Prices(NamedTuple):
+    """What a run expects of each record."""
+
+    usual: float
+    reserve: float
+    """The dearest that it has seen."""
+
+    @classmethod
+    def seen_by(cls, run: Spend, job: Spend) -> "Prices":
+        usual = run.price or job.price or 0.0
+        return cls(usual, max(usual, job.dearest))
+
+    @property
+    def in_flight(self) -> float:
+        """What is set aside for one in flight: the dearest price, or several times the average."""
+        return max(self.reserve, _SURPRISE * self.usual)
+
+    def used(self, spend: Spend) -> float:
+        return spend.spent + spend.unpriced * self.usual
+
+
+class Cap(NamedTuple):
+    name: Limit
+    credits: float
+    spend: Spend
+    """What counts against it."""
+
+
+def allowance(caps: Iterable[Cap], run: Spend, job: Spend, ramp: Ramp) -> tuple[float, Limit | None]:
     """The records that may start now, and the limit that was reached if none may.
 
     With no limit named, more may start once work in flight has shown what it cost.
     """
-    price = run.price or job.price or 0.0
-    costless = run.priced + (0 if price else run.unpriced)
+    prices = Prices.seen_by(run, job)
+    costless = run.priced + (0 if prices.usual else run.unpriced)
     if not (run.priced and run.spent) and costless >= _UNPRICED_SAMPLE:
         return 0, "unknown_cost"
     # Until there is a price, one record at a time in the whole job.
-    allowed: float = ramp.room(run.priced) if price else 1 - job.in_flight
-    reserve = max(price, job.dearest)
-    caps: list[tuple[Limit, float | None, Spend]] = [
-        ("max_credits", max_credits, scope),
-        ("max_job_credits", max_job_credits, job),
-    ]
+    allowed: float = ramp.room(run.priced) if prices.usual else 1 - job.in_flight
     for name, cap, spend in caps:
-        if cap is None:
-            continue
-        left = cap - spend.spent - spend.unpriced * price
-        if left <= _ROUNDING or left < reserve - _ROUNDING:
+        left = cap - prices.used(spend)
+        if left <= ROUNDING or left < prices.reserve - ROUNDING:
             return 0, name
-        if reserve:
-            # What is in flight would fit even at the dearest price, or at several times the average.
-            affordable = math.floor(left / max(reserve, _SURPRISE * price))
-            allowed = min(allowed, max(1, affordable) - spend.in_flight)
+        if prices.reserve:
+            allowed = min(allowed, max(1, math.floor(left / prices.in_flight)) - spend.in_flight)
     return max(0, allowed), None
+
+
+class Demand(NamedTuple):
+    """How much of a shared budget a run needs, in all."""
+
+    used: float = 0.0
+    least: float = 0.0
+    """To send one more record."""
+    wanted: float = 0.0
+    """To send all that it has room for."""
+
+    @classmethod
+    def of(cls, run: Spend, job: Spend, more: float) -> "Demand":
+        prices = Prices.seen_by(run, job)
+        least = (used := prices.used(run)) + max(prices.reserve, _FIRST_HOLD)
+        return cls(used, least, max(least, used + (run.in_flight + more) * prices.in_flight))

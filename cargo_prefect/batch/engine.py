@@ -26,6 +26,7 @@ from cargo_prefect.batch.routes.base import Delivery, Finding, Route, RouteConte
 from cargo_prefect.batch.routes.chat import ChatRoute
 from cargo_prefect.batch.routes.server import CHUNK_SIZE, ServerRoute
 from cargo_prefect.batch.scheduler import Lane, Scheduler, Stop
+from cargo_prefect.batch.shared_budget import BudgetHold
 from cargo_prefect.batch.tally import Tally, Totals
 
 CHECKPOINT_SECONDS = 30.0
@@ -58,6 +59,16 @@ class Engine:
         self._context, self._hooks, self._journal, self._worker = context, hooks, journal, worker
         self._recovery, self._lease, self._totals, self._rows = recovery, lease, totals, rows
         self._cancellations, self._packer = cancellations, packer
+        budget = context.request.budget
+        self._hold = budget and BudgetHold(
+            context.client,
+            journal,
+            worker.job,
+            budget,
+            context.request.job,
+            context.identity.id,
+            hooks.notice,
+        )
         self._chat = ChatRoute(context)
         self._routes: dict[Via, Route] = {"chat": self._chat, "server": ServerRoute(context)}
         # Cargo would evaluate {{ }} in the schema of a batch's records.
@@ -168,7 +179,7 @@ class Engine:
                 claimed, its_limit = await self._claim(lane)
                 moved, limit = moved or claimed, limit or its_limit
             if not moved and not self._carried and not scheduler.open_attempts:
-                if scheduler.has_queued and (stop := self._why_stuck(limit)):
+                if scheduler.has_queued and (stop := await self._why_stuck(limit)):
                     scheduler.stop_for(stop)
                 if scheduler.is_over:
                     return self._end()
@@ -184,7 +195,7 @@ class Engine:
 
     async def _claim(self, lane: Lane) -> tuple[bool, Limit | None]:
         """Claim as many queued keys as a route has room for. Returns whether any left the queue for good."""
-        scheduler, request, packer = self._scheduler, self._context.request, self._packer
+        scheduler, packer = self._scheduler, self._packer
         size = packer.rows_in_message(lane.size)
         room = self._routes[lane.route].room(packer.lengths(scheduler.queued_prompts(lane), size), size)
         if not (room := min(room, not self._carried) if self._tally.schema_is_untried else room):
@@ -197,22 +208,35 @@ class Engine:
             packer.group, prompts=prompts, size=size, is_last=scheduler.is_last(lane, len(prompts))
         )
         candidates = Candidates(list(prompts), lane.route, lane.size, packer.size_for, group)
-        caps, now = (request.max_credits, request.max_job_credits), self._context.client.now()
-        claim = await self._journal.do(self._worker.claim, candidates, room, caps, now)
+        claim = await self._journal.do(
+            self._worker.claim, candidates, room, self._caps(), self._context.client.now()
+        )
         self._look_ahead = _LOOK_AHEAD if claim.done or claim.busy else 0
         scheduler.claimed(claim.attempts, claim.done, claim.busy, claim.stuck)
         for attempt in claim.attempts:
             self._carry(attempt)
         more_behind = bool(claim.busy) and scheduler.has_queued
-        return bool(claim.attempts or claim.done or claim.stuck or more_behind), claim.limit
+        has_more_credit = bool(self._hold and claim.demand and await self._hold.meet(claim.demand))
+        return bool(
+            claim.attempts or claim.done or claim.stuck or more_behind or has_more_credit
+        ), claim.limit
+
+    def _caps(self) -> dict[Limit, float]:
+        request = self._context.request
+        caps: dict[Limit, float | None] = {
+            "max_credits": request.max_credits,
+            "max_job_credits": request.max_job_credits,
+            "budget": self._hold.credits if self._hold else None,
+        }
+        return {name: credits for name, credits in caps.items() if credits is not None}
 
     async def _acquire_lease(self) -> None:
         context, lease = self._context, self._lease
         if context.request.is_capped and await context.uses_own_key():
             raise InputError(
                 "Its agent runs on a connector with your own key, whose use Cargo does not count in credits, "
-                "so a cap cannot be kept. Nothing was sent. Leave out max_credits and max_job_credits, and "
-                "set a limit with your provider."
+                "so a cap cannot be kept. Nothing was sent. Leave out max_credits, max_job_credits and "
+                "budget, and set a limit with your provider."
             )
         is_behind = await self._recovery.checkpoints.is_behind()
         lease.is_hidden = await self._journal.do(Exchange(self._worker.job).were_chats_hidden)
@@ -227,14 +251,18 @@ class Engine:
         if await self._recovery.others.has_rival(chat, lease.marker):
             raise LeaseLostError("Another run began first.")
         lease.is_held = True
+        if self._hold:
+            self._spawn(self._hold.keep())
         return self._spawn(self._keep_checkpointing(at_once=is_behind))
 
-    def _why_stuck(self, limit: Limit | None) -> Stop | None:
+    async def _why_stuck(self, limit: Limit | None) -> Stop | None:
         request = self._context.request
         if failing := self._tally.failing:
             return failing
         if limit == "unknown_cost":
             return Stop("error", "Cargo shows no cost for these records, so a spending cap cannot be kept.")
+        if limit == "budget" and self._hold:
+            return await self._hold.wait_or_stop()
         if limit:
             cap = f"{limit}={getattr(request, limit):g}"
             return Stop("cap", f"The spending cap was reached ({cap}). The rest was not sent.")
@@ -356,6 +384,8 @@ class Engine:
             is_reported = (is_last or bool(stop)) and not (interrupted or self.must_restart)
             end = partial(self._worker.end, self._lease.read_through, is_reported=is_reported)
             await self._journal.do(end)
+            if self._hold:
+                await self._hold.close(_LAST_CHECKPOINT_SECONDS if is_cut_short else None)
             if not self.must_restart:
                 await self._last_checkpoint(_LAST_CHECKPOINT_SECONDS if is_cut_short else None)
             await self._lease.release(is_reported=is_reported)

@@ -105,7 +105,7 @@ def _project(session: Session, totals: Totals, new: int, size: int, *, own_key: 
     price = spend.spent / priced if priced > 0 and spend.priced and not own_key else None
     rounds = max(1, left / size / request.concurrency_on(request.via))
     return Estimate(
-        rows=session.intake.total,
+        rows=session.intake.total + session.intake.total_skipped,
         new=left,
         sampled=sampled,
         failed=totals.failed,

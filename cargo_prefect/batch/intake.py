@@ -9,6 +9,8 @@ from typing import Any
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch.keys import keyer
+from cargo_prefect.batch.rows import EarlierRows
+from cargo_prefect.batch.selection import Selection
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt, Source
 
@@ -23,15 +25,19 @@ _SHUFFLED_ROWS, _SHUFFLED_CHARACTERS = 50_000, 16_000_000
 
 @dataclass
 class Intake:
-    """The input, in pages: each row's key and prompt, and apart from those its cells."""
+    """The input, in pages: each row's key and prompt, apart from those its cells, and the skipped rows."""
 
     salt: str
     prompts: Spool[Page] = field(default_factory=Spool)
     rows: Spool[list[Row]] = field(default_factory=Spool)
+    skipped: Spool[list[tuple[int, Row, str | None]]] = field(default_factory=Spool)
+    """Each with its place in its page, and the reason."""
     columns: list[str] = field(default_factory=list)
     sparse_columns: set[str] = field(default_factory=set)
     """For a prompt function, the columns that some rows lack."""
     total: int = 0
+    """The rows that are not skipped."""
+    total_skipped: int = 0
     characters: int = 0
     has_other_spellings: bool = False
     """Whether a template's prompt has a cell that is not in its standard spelling."""
@@ -39,6 +45,12 @@ class Intake:
     def pages(self) -> Iterator[tuple[list[bytes], list[str], list[Row]]]:
         for (keys, texts), rows in zip(self.prompts, self.rows, strict=True):
             yield keys, texts, rows
+
+    def all_rows(self) -> Iterator[Row]:
+        """The skipped ones too, in no particular order."""
+        for rows, skipped in zip(self.rows, self.skipped, strict=True):
+            yield from rows
+            yield from (row for _, row, _ in skipped)
 
     def use_salt(self, salt: str) -> None:
         """Give the rows the keys of another salt."""
@@ -68,33 +80,42 @@ class Intake:
         return shuffled
 
 
-def read_input(source: Source, prompt: Prompt, salt: str, limit: int | None) -> Intake:
+def read_input(
+    source: Source | EarlierRows, prompt: Prompt, selection: Selection, salt: str, limit: int | None
+) -> Intake:
     intake, key_of = Intake(salt), keyer(salt)
     records = islice(source, limit)
     while True:
         rows: list[Row] = []
         prompts: list[str] = []
+        skipped: list[tuple[int, Row, str | None]] = []
         size = 0
         for where, row in records:
             try:
-                prompts.append(text := prompt.render(row))
+                if not selection.takes_all and (skip := selection.skip(row)):
+                    skipped.append((len(rows) + len(skipped), row, skip.reason))
+                else:
+                    prompts.append(text := prompt.render(row))
+                    rows.append(row)
+                    size += len(text)
             except InputError as error:
                 raise InputError(f"At {source.describe(where)}: {error}") from error.__cause__
-            rows.append(row)
-            if (size := size + len(text)) > _PAGE_CHARACTERS or len(rows) == _PAGE_ROWS:
+            if size > _PAGE_CHARACTERS or len(rows) + len(skipped) == _PAGE_ROWS:
                 break
-        if not rows:
+        if not (rows or skipped):
             break
         if not (prompt.function or intake.has_other_spellings):
             intake.has_other_spellings = list(map(prompt.standardise, rows, prompts)) != prompts
         try:
             intake.prompts.append((list(map(key_of, prompts)), prompts))
             intake.rows.append(rows)
+            intake.skipped.append(skipped)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InputError(f"A record holds a value that is not plain data: {error}") from None
         intake.total += len(rows)
+        intake.total_skipped += len(skipped)
         intake.characters += size
-    if not intake.total and limit != 0:
+    if not (intake.total or intake.total_skipped) and limit != 0:
         source.refuse_if_blank()
     intake.columns = source.columns
     prompt.check(intake.columns)

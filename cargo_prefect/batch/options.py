@@ -14,7 +14,7 @@ from cargo_prefect.api.once import SETTLE
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.schema import SchemaLike
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT
-from cargo_prefect.records import Records
+from cargo_prefect.records import Records, Table
 
 Via = Literal["chat", "server"]
 OnChange = Literal["stop", "reuse", "ask_again"]
@@ -28,6 +28,12 @@ LARGEST_PACK = 500
 
 class SecretLike(Protocol):
     def get(self) -> Any: ...
+
+
+class EarlierResult(Protocol):
+    """A `BatchResult`, as the records of a chain's next step."""
+
+    def stored_rows(self) -> Any: ...
 
 
 JournalLocation = str | os.PathLike[str] | SecretLike | None
@@ -57,15 +63,35 @@ class Packing:
             raise InputError("`agrees` must be a function of a packed answer and a single one.")
 
 
+@dataclass(frozen=True)
+class Budget:
+    """One lifetime cap for every job, run and worker of a workspace that names it.
+
+    Args:
+        name: What has been spent is kept on Cargo under this name.
+        credits: The cap. Raising it lets stopped jobs go on.
+    """
+
+    name: str
+    _: KW_ONLY
+    credits: float
+
+    def __post_init__(self) -> None:
+        check_name("A budget's `name`", self.name)
+        check_number("credits", self.credits, 0)
+
+
 @dataclass(repr=False)
 class BatchRequest:
     agent: AgentRef
-    records: Records
+    records: Records | EarlierResult
     _: KW_ONLY
     prompt: str | Callable[[Mapping[str, Any]], str]
     job: str
     output_schema: SchemaLike | None = None
-    to: str | os.PathLike[str] | None = None
+    to: str | os.PathLike[str] | Table | None = None
+    where: Callable[[Mapping[str, Any]], Any] | None = None
+    details: bool = False
     via: Via = "chat"
     pack: int | Packing | None = None
     concurrency: int | None = None
@@ -73,6 +99,7 @@ class BatchRequest:
     settle: float = SETTLE
     max_credits: float | None = None
     max_job_credits: float | None = None
+    budget: Budget | None = None
     on_agent_change: OnChange = "stop"
     on_prompt_change: OnChange = "stop"
     max_age: timedelta | float | None = None
@@ -90,11 +117,17 @@ class BatchRequest:
         for name, kind in (("via", Via), ("on_agent_change", OnChange), ("on_prompt_change", OnChange)):
             if (value := getattr(self, name)) not in (choices := get_args(kind)):
                 raise InputError(f"`{name}` cannot be {value!r}.{near_matches(str(value), choices)}")
-        for name in ("retry_failed", "resend_unknown", "dry_run"):
+        for name in ("retry_failed", "resend_unknown", "dry_run", "details"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"`{name}` must be True or False.")
         if not isinstance(self.column_prefix, str):
             raise InputError("`column_prefix` must be text.")
+        if not (self.where is None or callable(self.where)):
+            raise InputError("`where` must be a function of a row. To filter in SQL, pass a Query.")
+        if not (self.budget is None or isinstance(self.budget, Budget)):
+            raise InputError(
+                '`budget` must be like Budget("name", credits=70). For one run, use max_credits.'
+            )
         check_number("concurrency", self.concurrency, 1, whole=True, optional=True)
         if not isinstance(self.pack, Packing):
             check_number("pack", self.pack, 1, LARGEST_PACK, whole=True, optional=True)
@@ -118,7 +151,7 @@ class BatchRequest:
 
     @property
     def is_capped(self) -> bool:
-        return self.max_credits is not None or self.max_job_credits is not None
+        return (self.max_credits, self.max_job_credits, self.budget) != (None, None, None)
 
     def concurrency_on(self, route: Via) -> int:
         """Prompts that must go by chat in a server run do not inherit that route's large window."""
@@ -132,8 +165,12 @@ def scope_digest(scope: str) -> str:
 
 
 def check_job_name(job: str) -> None:
-    if not isinstance(job, str) or not job.strip() or len(job) > 200 or not job.isprintable():
-        raise InputError("`job` must be a name of 1 to 200 printable characters.")
+    check_name("`job`", job)
+
+
+def check_name(what: str, name: str) -> None:
+    if not isinstance(name, str) or not name.strip() or len(name) > 200 or not name.isprintable():
+        raise InputError(f"{what} must be a name of 1 to 200 printable characters.")
 
 
 def check_number(

@@ -1,17 +1,131 @@
-"""Writing a run's output, unless that would take answers out of the file that is there."""
+"""Where a run's rows go: checking the place before anything is spent, and writing without losing answers."""
 
 import contextlib
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
+from typing import Any
 
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.batch.intake import Intake
+from cargo_prefect.batch.layout import FAILURES, Layout, Step
+from cargo_prefect.batch.options import BatchRequest
 from cargo_prefect.batch.result import BatchResult
-from cargo_prefect.records import Output, Prompt, names
+from cargo_prefect.batch.rows import Repeatable
+from cargo_prefect.records import Output, Records, Table, TableOutput, names
 from cargo_prefect.records.cells import Row, as_text, standard_spelling
 
+_ANSWERS_ARE_KEPT = "The answers are kept; run the job again."
 
-def refuse_to_shorten(output: Output, limit: int, prefix: str) -> None:
+
+class Destination:
+    """For a run with no `to`. Its subclasses write a file or a table."""
+
+    def __init__(self, origin: Records) -> None:
+        self._origin = origin
+
+    def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:
+        """The result's columns. Raises if they, or the rows, cannot be written."""
+        return before.then(step, self._earlier_output(before, step))
+
+    def write(self, result: BatchResult[Any], *, is_failure: bool) -> str | None:
+        """Write the result's rows. Returns what the user must be told if any were not."""
+        return None
+
+    def _earlier_output(self, before: Layout, step: Step) -> list[str]:
+        """The columns of a source table that hold what this step gave on an earlier night."""
+        if not (isinstance(self._origin, Table) and {step.status, step.error} <= set(before.inputs)):
+            return []
+        _refuse_feedback([*before.steps, step], columns := step.clashes(before.inputs))
+        return columns
+
+
+def destination_for(request: BatchRequest, origin: Records) -> Destination:
+    if request.to is None:
+        return Destination(origin)
+    if isinstance(request.to, Table):
+        return _Table(request.to, origin)
+    return _File(request.to, origin, None if request.dry_run else request.limit)
+
+
+class _Table(Destination):
+    def __init__(self, table: Table, origin: Records) -> None:
+        super().__init__(origin)
+        self._output = TableOutput(table, source=origin)
+
+    def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:
+        replacing, steps = self._earlier_output(before, step), [*before.steps, step]
+        if self._output.is_source:
+            written = self._output.written_columns(Layout([], steps).columns(nested=False))
+            _refuse_feedback(steps, written)
+            replacing += [name for name in step.clashes(before.inputs) if name in written]
+        layout = before.then(step, replacing)
+        self._output.check(layout.columns(nested=False), Repeatable(intake.all_rows))
+        return layout
+
+    def write(self, result: BatchResult[Any], *, is_failure: bool) -> str | None:
+        if _could_not_begin(result):
+            return None
+        layout = result.stored_rows().layout
+        rows = Repeatable(lambda: map(layout.for_table, result.rows()))
+        try:
+            written = self._output.write(layout.columns(nested=False), rows)
+        except InputError as error:
+            result.stopped = "error"
+            return f"{error} {_ANSWERS_ARE_KEPT}"
+        result.output, result.written = self._output.label, written.changed
+        return " ".join(written.problems) or None
+
+
+class _File(Destination):
+    def __init__(self, to: str | os.PathLike[str], origin: Records, limit: int | None) -> None:
+        super().__init__(origin)
+        self._output, self._limit = Output(to, source=origin), limit
+
+    def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:
+        layout, total = super().lay_out(before, step, intake), intake.total + intake.total_skipped
+        self._output.check(total, layout.names(nested=self._output.nested))
+        if total == self._limit:
+            _refuse_to_shorten(self._output, total, step.prefix)
+        return layout
+
+    def write(self, result: BatchResult[Any], *, is_failure: bool) -> str | None:
+        output, counts = self._output, result.counts
+        # Failures that an earlier run has reported do not fail this one, but they must not empty the file.
+        is_mostly_unanswered = 2 * counts["success"] < result.total - counts["skipped"]
+        if (is_failure or is_mostly_unanswered) and _would_lose_answers(result, output):
+            remedy = "" if is_failure else " Set retry_failed to ask those rows again, or move the file away."
+            return f"{output.label} was left as it was, since it has answers that this run lacks.{remedy}"
+        if _could_not_begin(result):
+            return None
+        try:
+            result.write_to(output)
+        except Exception as error:  # Each of fsspec's stores has its own, and they can quote a signed URL.
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            result.stopped = "error"
+            return f"The output could not be written ({cause}). {_ANSWERS_ARE_KEPT}"
+        result.output = output.label
+        return None
+
+
+def _could_not_begin(result: BatchResult[Any]) -> bool:
+    return result.stopped == "error" and result.counts["not_sent"] + result.counts["skipped"] == result.total
+
+
+def _refuse_feedback(steps: list[Step], written: Collection[str]) -> None:
+    """Refuse a prompt that reads what is written back, since its rows would look new on every run."""
+    for number, step in enumerate(steps):
+        earlier = {column for each in steps[:number] for column in each.clashes(step.reads)}
+        for column in step.reads:
+            if column not in earlier and names.alike(column, written):
+                raise InputError(
+                    f"A prompt depends on the column {column!r}, which results are written to, so its rows "
+                    "would be paid for on every run. Write to another column, or leave it out of the prompt."
+                )
+
+
+def _refuse_to_shorten(output: Output, limit: int, prefix: str) -> None:
     """Refuse a trial of the first rows that would replace an output with more answers than that."""
     with contextlib.suppress(_NotOursError):
         if next(islice(_answered_rows(output, prefix), limit, None), None):
@@ -19,26 +133,6 @@ def refuse_to_shorten(output: Output, limit: int, prefix: str) -> None:
                 f"{output.label} has more than {limit:,} answers, and limit={limit} would cut it down to "
                 "that. Write the trial to another file."
             )
-
-
-def write_output(result: BatchResult, output: Output, prompt: Prompt, *, is_failure: bool) -> str | None:
-    """Replace the output with the result's rows. Returns what the user must be told if it was not."""
-    # Failures that an earlier run has reported do not fail this one, but they must not empty the file either.
-    is_mostly_unanswered = 2 * result.counts["success"] < result.total
-    if (is_failure or is_mostly_unanswered) and _would_lose_answers(result, output, prompt):
-        remedy = "" if is_failure else " Set retry_failed to ask those rows again, or move the file away."
-        return f"{output.label} was left as it was, since it has answers that this run lacks.{remedy}"
-    # A run that could not even begin has nothing to show.
-    if result.stopped == "error" and result.counts["not_sent"] == result.total:
-        return None
-    try:
-        result.write_to(output)
-    except Exception as error:  # Each of fsspec's stores has its own, and they can quote a signed URL.
-        cause = getattr(error, "strerror", None) or type(error).__name__
-        result.stopped = "error"
-        return f"The output could not be written ({cause}). The answers are kept; run the job again."
-    result.output = output.label
-    return None
 
 
 class _NotOursError(Exception):
@@ -52,19 +146,22 @@ def _answered_rows(output: Output, prefix: str) -> Iterator[Row]:
         raise _NotOursError from None
 
 
-def _would_lose_answers(result: BatchResult, output: Output, prompt: Prompt) -> bool:
+def _would_lose_answers(result: BatchResult[Any], output: Output) -> bool:
     """Whether the present file has an answer for a row that has none in `result`.
 
     A format may respell a cell, so a run that ended early must not have fewer answers either.
     """
-    status, successes = f"{result.column_prefix}status", result.counts["success"]
+    successes = result.counts["success"]
     with contextlib.suppress(_NotOursError):
         answered = _answered_rows(output, result.column_prefix)
         if (first := next(answered, None)) is None:
             return False
         # A column that the prompt has gained since is not in the file.
-        columns = [name for name in prompt.columns if names.alike(name, first)]
-        lacking = {_identity(row, columns) for row in result.rows() if row[status] != "success"}
+        reads = result.stored_rows().layout.steps[-1].reads
+        columns = [
+            name for name in reads if names.alike(name, first) or names.cell_in(first, name) is not None
+        ]
+        lacking = {_identity(row, columns) for row in result.rows(*FAILURES, "not_sent")}
         most = successes if not (result.is_complete and successes) else math.inf
         rows = enumerate(chain([first], answered), 1)
         return any(count > most or _identity(row, columns) in lacking for count, row in rows)

@@ -5,14 +5,16 @@ import contextlib
 import math
 import time
 from collections.abc import Iterable
+from itertools import islice
+from typing import Any
 
 from cargo_prefect.api.batches import RECORD_FEE
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import BatchError, CargoError, JournalError
 from cargo_prefect.batch.intake import Page
+from cargo_prefect.batch.join import join_answers
 from cargo_prefect.batch.options import BatchRequest, Hooks, scope_digest
-from cargo_prefect.batch.output import write_output
-from cargo_prefect.batch.result import BatchResult, join_answers
+from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.session import Session, open_session
 from cargo_prefect.batch.tally import Totals
 
@@ -29,17 +31,20 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
     started = time.monotonic()
     async with open_session(client, request, hooks or Hooks()) as session:
         intake, agent = session.intake, session.agent
-        result = BatchResult(
+        result: BatchResult[Any] = BatchResult(
             job=request.job,
             agent_name=agent.name,
             agent_url=agent.url,
-            total=intake.total,
+            total=intake.total + intake.total_skipped,
             column_prefix=request.column_prefix,
         )
+        result.counts["skipped"] = intake.total_skipped
         if request.dry_run:
             review = await session.edits.review(intake)
             result.new, _ = await session.journal.do(session.survey, 0, review)
-            result.prompts = next(iter(intake.prompts), ([], []))[1][:_SHOWN_PROMPTS]
+            result.prompts = list(
+                islice((text for _, texts in intake.prompts for text in texts), _SHOWN_PROMPTS)
+            )
             if planner := await session.planner_for(review.definition, request.packing):
                 result.pack_size, sample = await session.journal.do(planner.forecast, result.new)
                 result.new_messages = sample + math.ceil(result.new / result.pack_size)
@@ -48,17 +53,12 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
 
         async def prompts() -> tuple[Iterable[Page], int]:
             # A cap must learn prices from the whole input, and a file's neighbours must not share a pack.
-            is_mixed = request.is_capped or request.packing
-            return await asyncio.to_thread(
-                lambda: intake.shuffled
-            ) if is_mixed else intake.prompts, intake.total
+            if request.is_capped or request.packing:
+                return await asyncio.to_thread(lambda: intake.shuffled), intake.total
+            return intake.prompts, intake.total
 
         problem = await _fill_in(result, session, await session.answer(prompts, audits=True))
-    unwritten = None
-    if session.output:
-        unwritten = await asyncio.to_thread(
-            write_output, result, session.output, session.edits.prompt, is_failure=bool(problem)
-        )
+    unwritten = await asyncio.to_thread(session.destination.write, result, is_failure=bool(problem))
     if not result.is_complete:
         result.stopped = result.stopped or "error"
     result.seconds = time.monotonic() - started
@@ -80,11 +80,12 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
         if totals.journal_failed:
             raise JournalError(str(problem))
         scopes = await session.journal.do(job.answer_for_killed_runs, scope_digest(session.hooks.scope))
-        await session.journal.do(
+        result.job_credits = await session.journal.do(job.credits)
+        paid_for = await session.journal.do(
             join_answers,
             result,
+            session.rows,
             session.intake,
-            session.layout,
             session.answers,
             session.policy,
             scopes,
@@ -93,8 +94,10 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
         if planner := session.planner:
             result.pack_size = (await session.journal.do(planner.packer)).size
             result.audit, price = await session.journal.do(planner.audit)
-            if price is not None:
-                result.compare_with(price + RECORD_FEE * (request.via == "server"))
+            # A run that stopped may have paid for more than it shows.
+            if price is not None and result.sent and not (result.unpriced or result.stopped):
+                alone = price + RECORD_FEE * (request.via == "server")
+                result.saved = round(alone * paid_for - result.credits, 9)
     except JournalError as error:
         result.stopped = "error"
         raise BatchError(f"Job {request.job!r}: {error} No output was written.", result=result) from None

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import random
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
@@ -25,21 +27,24 @@ from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.journal.row_answers import RowAnswers
 from cargo_prefect.batch.journal.worker import Worker
+from cargo_prefect.batch.layout import Layout, Step
 from cargo_prefect.batch.names import LeaseName
 from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, Progress, scope_digest
-from cargo_prefect.batch.output import refuse_to_shorten
+from cargo_prefect.batch.output import Destination, destination_for
 from cargo_prefect.batch.packing.agreement import Agreement
 from cargo_prefect.batch.packing.limits import find_limits, why_not_packable
 from cargo_prefect.batch.packing.packer import Packer
 from cargo_prefect.batch.packing.planner import Planner
 from cargo_prefect.batch.recovery.catch_up import Patience, Recovery
 from cargo_prefect.batch.recovery.lease import Lease, renewal_seconds
-from cargo_prefect.batch.result import Layout
+from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.routes.base import RouteContext
+from cargo_prefect.batch.rows import EarlierRows, ResultRows
 from cargo_prefect.batch.scheduler import Stop
+from cargo_prefect.batch.selection import Selection
 from cargo_prefect.batch.tally import Totals
 from cargo_prefect.chat.schema import OutputSchema
-from cargo_prefect.records import Output, Prompt, Source
+from cargo_prefect.records import Prompt, Query, Records, Source, Table
 
 # A run starts again when it gives way to another journal's, or wakes from a stall.
 _RESTARTS_WITHOUT_SENDING = 20
@@ -69,8 +74,9 @@ class Session:
     policy: Policy
     edits: Edits
     intake: Intake
-    layout: Layout
-    output: Output | None
+    rows: ResultRows
+    """Empty until the answers are joined."""
+    destination: Destination
     planner: Planner | None = None
     """For a packed call, once it has caught up."""
     _totals: Totals = field(default_factory=Totals)
@@ -265,11 +271,9 @@ async def open_session(
 ) -> AsyncIterator[Session]:
     """Check the options, the output, the agent and the whole input, and open the job."""
     prompt = Prompt(request.prompt)
-    source = Source(request.records, encoding=request.encoding, fields=prompt.fields)
+    source, origin, earlier = _input_of(request, prompt)
     schema = None if request.output_schema is None else OutputSchema(request.output_schema)
-    output = (
-        None if request.to is None else await asyncio.to_thread(Output, request.to, source=request.records)
-    )
+    destination = await asyncio.to_thread(destination_for, request, origin)
     agent = await client.get_agent(request.agent)
     release = agent.live_release()
     if release.heartbeat:
@@ -289,13 +293,24 @@ async def open_session(
         is_trial = is_sample or request.limit is not None
         edits = Edits(client, journal, job, request, agent, prompt, schema, policy, hooks.notice, is_trial)
         salt = await edits.likely_salt()
-        intake = await asyncio.to_thread(read_input, source, prompt, salt, request.limit)
-        layout = Layout(intake.columns, request.column_prefix, schema.fields if schema else [])
-        if output:
-            output.check(intake.total, layout.columns(output.nested))
-            if intake.total == request.limit and not request.dry_run:
-                await asyncio.to_thread(refuse_to_shorten, output, intake.total, request.column_prefix)
+        selection = Selection(prompt, request.where, earlier.steps if earlier else [])
+        intake = await asyncio.to_thread(read_input, source, prompt, selection, salt, request.limit)
+        step = Step(
+            request.column_prefix, schema.written if schema else None, prompt.columns, details=request.details
+        )
+        layout = await asyncio.to_thread(destination.lay_out, earlier or Layout(intake.columns), step, intake)
         yield Session(
             client, request, hooks, journal, job, recovery, cancellations, agent, schema, policy,
-            edits, intake, layout, output,
+            edits, intake, ResultRows(layout, schema, origin), destination,
         )  # fmt: skip
+
+
+def _input_of(request: BatchRequest, prompt: Prompt) -> tuple[Source | EarlierRows, Records, Layout | None]:
+    """The records' reader, the file or table that their chain began with, and the earlier steps' columns."""
+    if isinstance(request.records, BatchResult):
+        rows = request.records.stored_rows()
+        prompt.check(rows.layout.names(nested=False))
+        return EarlierRows(rows), rows.origin, rows.layout
+    records = cast(Records, request.records)
+    origin = records if isinstance(records, str | os.PathLike | Table | Query) else ()
+    return Source(records, encoding=request.encoding, fields=prompt.fields), origin, None

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from cargo_prefect.api.errors import JournalError
 
@@ -23,13 +23,6 @@ class Spool(Generic[T]):
         self._pages: list[tuple[int, int]] = []
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The file cannot go with a stored copy, so that has None in its place."""
-        return _nothing, ()
-
-    def __deepcopy__(self, memo: Any) -> "Spool[T]":
-        return self
 
     def append(self, page: T) -> None:
         with self._lock:
@@ -60,7 +53,3 @@ def _explained() -> Iterator[None]:
             f"Cannot keep the rows in the temporary folder: {error.strerror}. Make room there, or point "
             "TMPDIR at a larger disk. Answers that were paid for are kept."
         ) from None
-
-
-def _nothing() -> None:
-    return None

@@ -9,12 +9,16 @@ from urllib.parse import unquote
 import jsonschema_rs
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic_core import from_json, to_json
+from typing_extensions import TypeVar
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.errors import InputError, InvalidAnswerError
 from cargo_prefect.chat.closed_schema import ClosedSchema, reopened, unwrapped, without_titles
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.json_text import only_json_value
+
+AnswerT = TypeVar("AnswerT", default=Any)
+"""The user's model of an answer."""
 
 SchemaLike = type[BaseModel] | Mapping[str, Any]
 
@@ -77,14 +81,13 @@ class OutputSchema:
         return self._closed.open_fields
 
     @property
-    def fields(self) -> list[str]:
-        """The keys of an answer as `parse_to_json` gives it."""
-        schema = self.json
+    def written(self) -> JSON:
+        """The schema of an answer as `parse_to_json` gives it."""
         if self.model:
             with contextlib.suppress(PydanticUserError, InputError):  # Its answers then show their own keys.
-                written = self.model.model_json_schema(mode="serialization")
-                schema = _Inliner(written).inline(written)
-        return list(schema.get("properties", ()))
+                schema = self.model.model_json_schema(mode="serialization")
+                return dict(_Inliner(schema).inline(schema))
+        return self.json
 
     def explain(self, error: str) -> str:
         """A failure's text, and the fields that may have caused it by not being closed."""

@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 
+from cargo_prefect import markup
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import (
@@ -27,7 +28,7 @@ from cargo_prefect.api.transport import means_out_of_credits
 from cargo_prefect.chat.chat_names import check_chat_name, is_check_due
 from cargo_prefect.chat.handle import MessageHandle, first_reply, pair_replies
 from cargo_prefect.chat.release_check import check_answering_release
-from cargo_prefect.chat.schema import OutputSchema, SchemaLike
+from cargo_prefect.chat.schema import AnswerT, OutputSchema, SchemaLike
 
 T = TypeVar("T")
 
@@ -38,11 +39,11 @@ ABOUT_THE_TOKEN = (AuthenticationError, PermissionDeniedError)
 _CHECK_SECONDS = 0.06
 
 
-class Reply(BaseModel):
+class Reply(BaseModel, Generic[AnswerT]):
     """An agent's answer."""
 
     text: str
-    data: Any = None
+    data: AnswerT = None  # type: ignore[assignment]
     """The structured answer: an instance of the Pydantic model, or the JSON value."""
     credits: float | None = None
     """None when Cargo does not say."""
@@ -53,6 +54,17 @@ class Reply(BaseModel):
     chat_uuid: str
     message_uuid: str
     created_at: datetime
+
+    def _repr_html_(self) -> str:
+        """The answer, its sources and its cost, for a notebook."""
+        value = self.data.model_dump(mode="json") if isinstance(self.data, BaseModel) else self.data
+        return markup.page(
+            markup.table(["Field", "Answer"], value.items(), 2000)
+            if isinstance(value, dict)
+            else markup.listing(self.text),
+            markup.table(["Sources"], [[source] for source in self.sources]),
+            markup.paragraph(f"{self.error or ''} Credits: {markup.credits(self.credits)}"),
+        )
 
 
 async def read_acknowledged(get: Callable[[str], Awaitable[T]], uuid: str, seconds: float) -> T:

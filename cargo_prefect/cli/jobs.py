@@ -38,7 +38,7 @@ def _open(journal: str | None, block: str | None) -> "contextlib.closing[Databas
 
 @click.group()
 def jobs() -> None:
-    """List, show, cancel, forget and prune the jobs in a journal."""
+    """List, show, cancel, forget and prune jobs, and look after their budgets."""
 
 
 @jobs.command("list")
@@ -118,6 +118,25 @@ def forget(job: str, journal: str | None, journal_block: str | None, block: str 
     location = journal_location(journal, journal_block)
     run_with_client(block, lambda client: forget_job(client, job, journal=location))
     click.echo(f"Forgot job {job!r}.")
+
+
+@jobs.command()
+@click.argument("name")
+@click.option("--reset", is_flag=True, help="Forget what has been spent, so that all can be spent again.")
+@click.option("--yes", is_flag=True, help="Reset without asking.")
+@credential_options
+def budget(name: str, reset: bool, yes: bool, block: str | None) -> None:
+    """What each job has spent from the budget NAME."""
+    from cargo_prefect.batch.budget_files import BudgetFiles
+
+    info = run_with_client(block, lambda client: BudgetFiles(client, name).describe())
+    held = f", and {info.held:,.6g} more are held for open records" if info.held else ""
+    click.echo(f"Budget {name!r}: {info.spent:,.6g} of {info.credits:,.6g} credits are spent{held}.")
+    for job, credits in info.jobs.items():
+        click.echo(printable(f"{credits:>12,.6g} {job}"))
+    if reset and (yes or click.confirm("Reset it to nothing spent?", abort=True)):
+        run_with_client(block, lambda client: BudgetFiles(client, name).reset())
+        click.echo(f"Reset budget {name!r}.")
 
 
 @jobs.command()

@@ -57,5 +57,10 @@ def refuse_duplicates(names: Iterable[str], place: str) -> None:
 
 
 def cell_in(row: Mapping[str, Any], field: str) -> Any:
-    """The row's cell for a field, or None if it has no such column."""
-    return row[column] if (column := match(field, row)) is not None else None
+    """The row's cell for a field, or None if it has none. `a.b` can also be `b` in the object `a`."""
+    if (column := match(field, row)) is not None:
+        return row[column]
+    for place in (place for place, character in enumerate(field) if character == "."):
+        if (column := match(field[:place], row)) is not None and isinstance(row[column], dict):
+            return cell_in(row[column], field[place + 1 :])
+    return None

@@ -113,7 +113,7 @@ class Prompt:
         column = names.match(field, row)
         if column is not None or not row:
             self._inexact.add(field)
-        return None if column is None else row[column]
+        return names.cell_in(row, field) if column is None else row[column]
 
 
 def _parse(template: str) -> tuple[str, list[str]]:

@@ -55,6 +55,14 @@ class PromptFunction:
         if not row.keys() <= self.columns.keys() and self._without(row, row.keys() - self.columns) != text:
             self._learn_columns(row, text)
 
+    def depends_on(self, row: Mapping[str, Any], column: str) -> bool:
+        """Whether the function asks for a column of this row, or makes another prompt without it."""
+        watched = _WatchedRow(row)
+        watched.read = {}
+        with contextlib.suppress(Exception):
+            self._function(watched)
+        return column in watched.read or self._without(row, {column}) != self.try_render(row)
+
     def try_render(self, row: Mapping[str, Any]) -> str | None:
         """The prompt for a row that the user did not give, or None if the function cannot take it."""
         try:

@@ -1,9 +1,9 @@
 """An agent's plan, gate and deployment."""
 
 from cargo_prefect.agents.events import Deployed, Event, GateReport, Plan
+from cargo_prefect.markup import agent_link, count, credits, listing, page, table
 from cargo_prefect.reporting.artifacts import Artifact
 from cargo_prefect.reporting.events import emit
-from cargo_prefect.reporting.markup import agent_link, count, credits, listing, page, table
 
 
 def show_plan(plan: Plan) -> None:

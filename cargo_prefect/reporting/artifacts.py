@@ -18,7 +18,7 @@ from prefect.client.schemas.actions import ArtifactCreate
 from prefect.settings import get_current_settings
 from prefect.utilities.context import get_task_and_flow_run_ids
 
-from cargo_prefect.reporting import markup
+from cargo_prefect import markup
 
 logger = logging.getLogger("prefect.cargo")
 

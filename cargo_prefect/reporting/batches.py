@@ -4,15 +4,15 @@ import time
 from itertools import islice
 from typing import Any
 
+from cargo_prefect import markup
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.errors import BatchError
 from cargo_prefect.batch.estimate import Estimate
 from cargo_prefect.batch.options import BatchRequest, Progress
 from cargo_prefect.batch.result import BatchResult
-from cargo_prefect.reporting import markup
+from cargo_prefect.markup import count, credits, page, paragraph, section, table
 from cargo_prefect.reporting.artifacts import Artifact, sample_size
 from cargo_prefect.reporting.events import emit
-from cargo_prefect.reporting.markup import count, credits, page, paragraph, section, table
 
 _BAR = 10
 _INPUT_COLUMNS, _ANSWER_COLUMNS = 2, 4
@@ -163,8 +163,7 @@ def _sample(result: BatchResult) -> str:
         return ""
     column = f"{result.column_prefix}answer"
     answers = [row[column] if isinstance(row[column], dict) else {"Answer": row[column]} for row in rows]
-    names = list(rows[0])
-    inputs = names[: names.index(f"{result.column_prefix}status")][:_INPUT_COLUMNS]
+    inputs = result.stored_rows().layout.inputs[:_INPUT_COLUMNS]
     fields = list(dict.fromkeys(field for answer in answers for field in answer))[:_ANSWER_COLUMNS]
     cells = [
         [*map(row.get, inputs), *map(answer.get, fields)] for row, answer in zip(rows, answers, strict=True)

@@ -13,8 +13,8 @@ from prefect.events.clients import get_events_client
 from prefect.events.filters import EventFilter, EventIDFilter, EventOccurredFilter
 from prefect.events.related import related_resources_from_run_context
 
+from cargo_prefect.markup import plain
 from cargo_prefect.reporting.artifacts import logger
-from cargo_prefect.reporting.markup import plain
 
 _PAGE = 50
 # Prefect's default is 180 days, and Prefect Cloud refuses more than 14.

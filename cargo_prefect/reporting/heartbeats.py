@@ -2,9 +2,9 @@
 
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.chat.heartbeat import HeartbeatResult
+from cargo_prefect.markup import agent_link, page, table
 from cargo_prefect.reporting.artifacts import Artifact, sample_size
 from cargo_prefect.reporting.events import emit
-from cargo_prefect.reporting.markup import agent_link, page, table
 
 
 def show_heartbeat(name: str, result: HeartbeatResult, findings: set[str], agent: Agent | None) -> None:

@@ -10,9 +10,9 @@ from prefect.utilities.context import get_task_and_flow_run_ids
 from cargo_prefect.api.errors import CargoError
 from cargo_prefect.chat.handle import MessageHandle
 from cargo_prefect.chat.wait import Reply
+from cargo_prefect.markup import agent_link, count, credits, page, plain, section, table
 from cargo_prefect.reporting.artifacts import Artifact, sample_size
 from cargo_prefect.reporting.events import emit
-from cargo_prefect.reporting.markup import agent_link, count, credits, page, plain, section, table
 
 _KEPT = 100
 _lock = threading.Lock()

@@ -9,9 +9,9 @@ from pydantic import Field
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch.estimate import Estimate
 from cargo_prefect.batch.options import check_number
+from cargo_prefect.markup import credits, page, paragraph
 from cargo_prefect.reporting.batches import estimate_line, estimate_table
 from cargo_prefect.reporting.events import emit
-from cargo_prefect.reporting.markup import credits, page, paragraph
 
 
 class Approval(RunInput):

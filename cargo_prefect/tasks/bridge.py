@@ -22,8 +22,8 @@ from cargo_prefect.agents.spec_file import read_yaml
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.credentials import CargoCredentials
+from cargo_prefect.markup import plain
 from cargo_prefect.reporting.artifacts import delivered
-from cargo_prefect.reporting.markup import plain
 
 P = ParamSpec("P")
 R = TypeVar("R")

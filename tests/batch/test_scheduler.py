@@ -10,7 +10,7 @@ import pytest
 
 from cargo_prefect.api import throttle
 from cargo_prefect.batch.attempt import Attempt, Phase, RunIdentity
-from cargo_prefect.batch.budget import Ramp, Spend, allowance
+from cargo_prefect.batch.budget import Cap, Ramp, Spend, allowance
 from cargo_prefect.batch.scheduler import MAX_SENDS, Scheduler, State, Stop
 
 
@@ -191,7 +191,7 @@ def spend_under_a_cap(prices, cap, chance, *, by_server):
     prices, spend, ramp, flying, now = chance.sample(prices, len(prices)), Spend(), Ramp(), [], 0.0
     slowness, names = chance.choice([0, 100]), map(str, itertools.count())
     while True:
-        allowed, limit = allowance(cap, None, spend, spend, spend, ramp)
+        allowed, limit = allowance([Cap("max_credits", cap, spend)], spend, spend, ramp)
         taken = [prices.pop() for _ in range(min(int(allowed), len(prices), 5000 if by_server else 256))]
         for group in ([taken] if taken else []) if by_server else [[price] for price in taken]:
             ramp.start(name := next(names), len(group))

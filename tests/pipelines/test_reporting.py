@@ -14,10 +14,9 @@ from markdown_it import MarkdownIt
 from prefect import flow
 from prefect.client.orchestration import SyncPrefectClient
 
-from cargo_prefect import AgentSpec, InputError, tasks
+from cargo_prefect import AgentSpec, InputError, markup, tasks
 from cargo_prefect.emulator import Answer
 from cargo_prefect.reporting import artifacts as artifacts_module
-from cargo_prefect.reporting import markup
 from cargo_prefect.tasks import aio
 from tests.pipelines.helpers import artifacts, events, post, stored_events, until
 

@@ -6,7 +6,7 @@ Every write first locks the job, so workers that share a journal need no other c
 import contextlib
 import socket
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -150,6 +150,27 @@ class Job:
         with self.reading() as connection:
             count = connection.scalar(sa.select(sa.func.count()).where(answers.c.job == self.id, answered))
         return (count or 0) + len(self.open_keys())
+
+    @reconnecting
+    def credits(self) -> float:
+        """What the job's runs have spent."""
+        with self.reading() as connection:
+            return round(
+                connection.scalar(sa.select(sa.func.sum(runs.c.spent)).where(runs.c.job == self.id)) or 0.0, 9
+            )
+
+    @reconnecting
+    def final_costs(self, names: Collection[str]) -> dict[str, float]:
+        """What those of some runs cost that are over, and all of whose attempts have been collected."""
+        has_open = runs.c.id.in_(sa.select(attempts.c.sender).where(attempts.c.job == self.id))
+        with self.reading() as connection:
+            every = connection.execute(
+                sa.select(runs, has_open.label("has_open")).where(runs.c.job == self.id)
+            ).all()
+        priced = sum(run.priced for run in every)
+        price = sum(run.spent for run in every) / priced if priced else 0.0
+        over = (run for run in every if run.id in names and run.complete and not run.has_open)
+        return {run.id: run.spent + run.unpriced * price for run in over}
 
     @reconnecting
     def tried_keys(self) -> set[bytes]:

@@ -81,7 +81,6 @@ runs = _table(
     Column("lease", Text),  # The uuid of its lease's chat.
     Column("reported_by", Text),  # The scope that has judged its failures: its own, unless it was killed.
     _flag("hidden"),  # Cargo hides its answered chats from other workers.
-    Column("budget", Text),
     _revision(),
 )
 attempts = _table(
@@ -124,9 +123,7 @@ answers = _table(
     Column("scope", Text),
     Column("answered_at", Double, nullable=False),
     Column("older", _Bytes),
-    Column("sources", _Bytes),
-    Column("tokens", Integer),
-    Column("score", Double),
+    Column("details", Text),  # JSON with its sources, tokens and score, as far as Cargo gave them.
     Column("pack", Text),
     Column("pack_size", Integer),
     _revision(default=1),
@@ -149,13 +146,6 @@ verdicts = _table(
     Column("criterion", Text, primary_key=True),  # How answers were compared, and the target.
     Column("verdict", Text, nullable=False),
     _revision(),
-)
-budgets = _table(
-    "budgets",
-    Column("workspace", Text, primary_key=True),
-    Column("name", Text, primary_key=True),
-    Column("credits", Double, nullable=False),
-    Column("reset_at", Double),
 )
 
 JOB_TABLES = (answers, attempts, attempt_rows, links, verdicts, runs)

@@ -1,11 +1,12 @@
 """One run's transactions: showing that it lives, claiming keys, and storing what becomes of its attempts."""
 
 import contextlib
+import json
 import socket
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import sqlalchemy as sa
 from cargo_prefect.api.errors import JournalError
 from cargo_prefect.batch.answers import RESUMED, Answer, Policy, encode, merge
 from cargo_prefect.batch.attempt import Attempt, Outcome, Phase, RunIdentity, is_pack
-from cargo_prefect.batch.budget import Limit, Ramp, Spend, allowance
+from cargo_prefect.batch.budget import Cap, Demand, Limit, Ramp, Spend, allowance
 from cargo_prefect.batch.journal.database import KEYS, by_keys, reconnecting
 from cargo_prefect.batch.journal.job import LEASE_ON_THIS_HOST, is_alive
 from cargo_prefect.batch.journal.row_answers import RowAnswers
@@ -51,6 +52,7 @@ class Claim:
     busy: list[bytes] = field(default_factory=list)
     stuck: list[bytes] = field(default_factory=list)
     limit: Limit | None = None
+    demand: Demand | None = None
 
 
 class Settlement(NamedTuple):
@@ -193,9 +195,7 @@ class Worker:
         return taken
 
     @reconnecting
-    def claim(
-        self, candidates: Candidates, room: int, caps: tuple[float | None, float | None], now: float
-    ) -> Claim:
+    def claim(self, candidates: Candidates, room: int, caps: Mapping[Limit, float], now: float) -> Claim:
         """Make up to `room` messages of keys that nobody has answered or taken, as far as caps allow."""
         claim, name = Claim(), f"{self.identity.id}-{uuid.uuid4().hex[:12]}"
         keys, route, size, size_for, group = candidates
@@ -216,8 +216,14 @@ class Worker:
                     (free if size_for(earlier) >= size else claim.busy).append(key)
             messages = group(free)[:room]
             ramp = self._ramps[max(map(len, messages), default=1).bit_length()]
-            if caps != (None, None):
-                allowed, claim.limit = allowance(*caps, *self._spending(connection), ramp)
+            if caps:
+                mine, scope, job = self._spending(connection)
+                counted: dict[Limit, Spend] = {"max_credits": scope, "max_job_credits": job, "budget": mine}
+                every = [Cap(name, credits, counted[name]) for name, credits in caps.items()]
+                allowed, claim.limit = allowance(every, mine, job, ramp)
+                if "budget" in caps and messages:
+                    otherwise, _ = allowance([cap for cap in every if cap.name != "budget"], mine, job, ramp)
+                    claim.demand = Demand.of(mine, job, min(otherwise, len(messages)))
                 messages = messages[: int(allowed)]
             claim.attempts = [
                 Attempt.of(f"{name}-{number}", route, its_messages, self.identity, now)
@@ -314,22 +320,14 @@ class Worker:
             shows_cost = attempt.route == "chat" or bool(attempt.packs) or self._policy.is_packed
             unbooked = []
             for key, outcome in zip(attempt.keys, outcomes, strict=True):
-                status, text, error, cost, _, pack, pack_size, _ = outcome
+                status, text, error, cost, _, pack, pack_size, _, details = outcome
                 if status == "cancelled" and was_cancelled[attempt.id]:
                     status = "interrupted"
                 chat = None if status in ("refused", "not_sent") else attempt.chat
                 credits = cost if shows_cost else None
+                more = pack, pack_size, json.dumps(details, separators=(",", ":")) if details else None
                 entry = Answer(
-                    key,
-                    status,
-                    encode(text),
-                    encode(error),
-                    credits,
-                    chat,
-                    scope,
-                    answered_at,
-                    pack,
-                    pack_size,
+                    key, status, encode(text), encode(error), credits, chat, scope, answered_at, *more
                 )
                 earlier = entries.get(key) or (attempt.earlier if is_own else stored).get(key)
                 if not is_own and earlier and _has_outcome(earlier, entry, now - age):

@@ -19,6 +19,9 @@ def unpack(attempt: Attempt, outcomes: list[Outcome], judge: Judge, timeout_erro
     for keys, name, outcome in zip(attempt.packs, attempt.pack_names, outcomes, strict=True):
         share = None if outcome.cost is None else outcome.cost / len(keys)
         each = outcome._replace(text=None, cost=share, pack=name, pack_size=len(keys))
+        # A pack's sources and score are not those of any one row.
+        tokens = (outcome.details or {}).get("tokens")
+        each = each._replace(details={"tokens": round(tokens / len(keys))} if tokens else None)
         # A row is asked again in a smaller pack, but a trial is not.
         unused: Stored = "error" if is_trial(keys[0]) else "unused"
         if outcome.status == "answered":

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from cargo_prefect.api.chats import Chat
 from cargo_prefect.api.connections import Guard
@@ -254,7 +254,13 @@ class _Message(Delivery):
             except ProtocolError as wrong:
                 status, error, stop = "error", str(wrong), Stop("error", str(wrong))
         cost = await credits_of(self._client, reply, only_reply=True) if reply.is_final else None
-        return Finished([Outcome(status, reply.text or None, error, cost)], stop)
+        return Finished([Outcome(status, reply.text or None, error, cost, details=_details(reply))], stop)
+
+
+def _details(reply: Message) -> dict[str, Any]:
+    tokens, score = (reply.usage or {}).get("tokensUsedCount"), (reply.evaluation or {}).get("score")
+    found = {"sources": reply.sources or None, "tokens": tokens, "score": score}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _duration(reply: Message) -> float:

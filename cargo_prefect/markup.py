@@ -1,4 +1,4 @@
-"""Pages for Prefect's Markdown artifacts, in which other people's text stays text.
+"""Pages for Prefect's Markdown artifacts and for notebooks, in which other people's text stays text.
 
 Each block is one line of HTML, inside which Markdown is not read. Markdown's own escapes would not do:
 the UI links a bare address even when it is escaped, and a pipe can end a table's cell inside a code span.

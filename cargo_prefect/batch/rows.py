@@ -1,0 +1,77 @@
+"""A result's rows, which stay on disk, and reading them as the records of a chain's next step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from cargo_prefect.batch.layout import Layout, Status
+from cargo_prefect.batch.spool import Spool
+from cargo_prefect.chat.schema import OutputSchema
+from cargo_prefect.records import Records
+from cargo_prefect.records.cells import Row
+
+
+@dataclass(repr=False)
+class ResultRows:
+    """Every row of a run, with its result columns."""
+
+    layout: Layout
+    schema: OutputSchema | None
+    origin: Records
+    """The file or table that the chain began with, or else nothing."""
+    pages: Spool[list[Row]] = field(default_factory=Spool)
+    texts: Spool[list[str | None]] = field(default_factory=Spool)
+    """Where the schema is a model, each answer as the agent wrote it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Neither the rows nor a database's password may go with a stored copy, which has None instead."""
+        return _nothing, ()
+
+    def __deepcopy__(self, memo: Any) -> "ResultRows":
+        return self
+
+    def having(self, *statuses: Status) -> Iterator[Row]:
+        """Those whose last step has one of `statuses`, or all."""
+        column = self.layout.steps[-1].status
+        for page in self.pages:
+            yield from (row for row in page if row[column] in statuses) if statuses else page
+
+    def answers(self) -> Iterator[tuple[Row, Any]]:
+        step, schema = self.layout.steps[-1], self.schema
+        if not (schema and schema.model):
+            return ((row, row[step.answer]) for row in self.having("success"))
+        pairs = (
+            pair for page in zip(self.pages, self.texts, strict=True) for pair in zip(*page, strict=True)
+        )
+        return ((row, schema.parse(text)) for row, text in pairs if text is not None)
+
+
+@dataclass
+class Repeatable:
+    """Rows that can be iterated more than once."""
+
+    read: Callable[[], Iterator[Row]]
+
+    def __iter__(self) -> Iterator[Row]:
+        return self.read()
+
+
+class EarlierRows:
+    """A result's rows as an input, with the methods of a `Source`."""
+
+    def __init__(self, rows: ResultRows) -> None:
+        self._rows = rows
+        self.columns = rows.layout.names(nested=False)
+
+    def __iter__(self) -> Iterator[tuple[int, Row]]:
+        return enumerate(self._rows.having(), 1)
+
+    def describe(self, where: int) -> str:
+        return f"row {where}"
+
+    def refuse_if_blank(self) -> None:
+        """The earlier step has done that."""
+
+
+def _nothing() -> None:
+    return None
