@@ -84,7 +84,7 @@ class BatchResult(BaseModel, Generic[AnswerT]):
         return self.stored_rows().having(*statuses)
 
     def answers(self) -> Iterator[tuple[Row, AnswerT]]:
-        """Each row that succeeded, with its answer: an instance of the output model, a JSON value, or text."""
+        """Each row that succeeded, with its answer: an output model's instance, a JSON value or text."""
         return self.stored_rows().answers()
 
     def to_pandas(self) -> Any:

@@ -89,6 +89,10 @@ class OutputSchema:
                 return dict(_Inliner(schema).inline(schema))
         return self.json
 
+    @property
+    def fields(self) -> list[str]:
+        return list(self.written.get("properties", ()))
+
     def explain(self, error: str) -> str:
         """A failure's text, and the fields that may have caused it by not being closed."""
         if not self.open_fields:

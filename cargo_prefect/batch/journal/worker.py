@@ -325,9 +325,9 @@ class Worker:
                     status = "interrupted"
                 chat = None if status in ("refused", "not_sent") else attempt.chat
                 credits = cost if shows_cost else None
-                more = pack, pack_size, json.dumps(details, separators=(",", ":")) if details else None
+                rest = pack, pack_size, json.dumps(details, separators=(",", ":")) if details else None
                 entry = Answer(
-                    key, status, encode(text), encode(error), credits, chat, scope, answered_at, *more
+                    key, status, encode(text), encode(error), credits, chat, scope, answered_at, *rest
                 )
                 earlier = entries.get(key) or (attempt.earlier if is_own else stored).get(key)
                 if not is_own and earlier and _has_outcome(earlier, entry, now - age):
