@@ -18,6 +18,8 @@ if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 * 2
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 os.environ["DO_NOT_TRACK"] = "1"
 os.environ["PREFECT_SERVER_ANALYTICS_ENABLED"] = "false"
+# The server needs no such token, and each new client would ask for one.
+os.environ["PREFECT_CLIENT_CSRF_SUPPORT_ENABLED"] = "false"
 os.environ["PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW"] = "ignore"
 for name in ("CARGO_API_TOKEN", "CARGO_WORKSPACE_UUID", "PREFECT_API_URL", "PREFECT_API_KEY"):
     os.environ.pop(name, None)
