@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from cargo_prefect.api.errors import InvalidAnswerError
+from cargo_prefect.batch.keys import is_trial
 from cargo_prefect.batch.options import CLOCK_MARGIN, BatchRequest
 from cargo_prefect.chat.schema import OutputSchema
 
@@ -50,6 +51,11 @@ class Answer(NamedTuple):
     older: bytes | None = None
     """As JSON; read them with `history`."""
 
+    @property
+    def is_unused(self) -> bool:
+        """Whether it is a share of a pack that was paid for, and that gave the row nothing."""
+        return self.status == "unused" or (self.status == "interrupted" and self.pack is not None)
+
     def history(self) -> list["Answer"]:
         """This outcome and the older ones, newest first."""
         if self.older is None:
@@ -82,7 +88,7 @@ class Answer(NamedTuple):
         spell: list[Answer] = []
         is_met = outcome is None
         for each in self.history():
-            if each.status == "unused":
+            if each.is_unused:
                 spell += [] if outcome and outcome.pack and each.pack == outcome.pack else [each]
             elif outcome and each[1:-1] == outcome[1:-1]:
                 is_met = True
@@ -105,13 +111,13 @@ def merge(key: bytes, answers: Iterable[Answer]) -> Answer:
         answered[_OLDER_KEPT - 1 :] = answered[-1:]
     paid = [outcome for outcome in older if outcome.status not in RESUMED]
     kept = answered or (paid[:1] if newest.status in RESUMED else [])
-    unused = [outcome for outcome in older if outcome.status == "unused"][:_UNUSED_KEPT]
+    unused = [outcome for outcome in older if outcome.is_unused][:_UNUSED_KEPT]
     return newest._replace(key=key).with_older(sorted(kept + unused, key=_age))
 
 
 def _age(outcome: Answer) -> float:
     """Sorts the newest first. An unused ask goes behind the ask that followed it, whatever the clocks say."""
-    return CLOCK_MARGIN * (outcome.status == "unused") - outcome.answered_at
+    return CLOCK_MARGIN * outcome.is_unused - outcome.answered_at
 
 
 class Policy:
@@ -167,7 +173,10 @@ class Policy:
         if answer is None:
             return True
         if answer.status == "unused":
-            return not self.has_answer(answer)
+            # A row is asked again at once, and a trial only by a later run.
+            return (
+                answer.answered_at < self.started_at if is_trial(answer.key) else not self.has_answer(answer)
+            )
         deciding = answer if self.is_expired(best := self.best(answer)) else best
         if deciding.status in ("interrupted", "not_sent") or self.is_expired(deciding):
             return True

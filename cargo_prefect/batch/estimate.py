@@ -16,6 +16,8 @@ from cargo_prefect.batch.session import Session, open_session
 from cargo_prefect.batch.tally import Totals
 
 _SUGGESTED_PACK = 50
+# The waves of an audit that fails at every size cost about this many times the first.
+_SIZES_TRIED = 3
 # With fewer rows no audit repays itself, so there is no need to ask for the model's price.
 _FEWEST_TO_SUGGEST = 300
 
@@ -40,23 +42,23 @@ class Estimate(BaseModel):
 
     pack_size: int | None = None
     """The size of the packs that `credits` assumes, or that `packed_credits` does."""
-    unpacked_credits: float | None = None
-    """With `pack` and an audit still to pass: what the rest costs if it does not."""
+    credits_if_audit_fails: float | None = None
+    """With `pack` and an audit that is due: what the rest costs if that does not pass."""
     packed_credits: float | None = None
     """Without `pack`: what the rest would cost with it and its audit, if that is less than half."""
 
     @property
     def credits_at_worst(self) -> float | None:
         """`credits`, unless that depends on an audit."""
-        return self.unpacked_credits or self.credits
+        return self.credits_if_audit_fails or self.credits
 
     def about_packing(self) -> str:
         """What packing saves or would save. Empty if there is nothing to say."""
         if self.packed_credits is not None:
             cost = f"about {self.packed_credits:,.3g} credits"
             return f"With pack={self.pack_size} it would be {cost}, if its audit passes."
-        if self.unpacked_credits is not None:
-            cost = f"about {self.unpacked_credits:,.4g} credits"
+        if self.credits_if_audit_fails is not None:
+            cost = f"about {self.credits_if_audit_fails:,.4g} credits"
             return f"That is in packs of {self.pack_size}; if their audit fails, it is {cost}."
         return f"That is in packs of {self.pack_size}." if self.pack_size else ""
 
@@ -92,8 +94,11 @@ async def estimate_batch(
         if totals.stop and totals.stop.reason != "cap":
             raise BatchError(f"Job {request.job!r}: {totals.stop.message}")
         estimate = _project(session, totals, new, size, own_key=bool(new) and await session.uses_own_key())
-        if size == 1 and estimate.new and estimate.credits_per_record:
-            await _allow_for_packing(estimate, session, drawn[0], estimate.credits_per_record)
+        if estimate.new and (price := estimate.credits_per_record):
+            if size == 1:
+                await _allow_for_packing(estimate, session, drawn[0], price)
+            else:
+                await _allow_for_larger_packs(estimate, session, price)
     return estimate
 
 
@@ -144,9 +149,23 @@ async def _allow_for_packing(estimate: Estimate, session: Session, sample: Page,
         answer=fmean(lengths),
     )
     price = packed_price(row, forecast.size, planner.limits.price)
-    packed = round(price * estimate.new + alone * forecast.sample, 9)
+    packed = round(price * (estimate.new - forecast.answered) + alone * forecast.sample, 9)
     if asked:
-        estimate.pack_size, estimate.unpacked_credits = forecast.size, estimate.credits
+        estimate.pack_size = forecast.size
+        estimate.credits_if_audit_fails = round(
+            alone * estimate.new + _SIZES_TRIED * price * forecast.wave, 9
+        )
         estimate.credits, estimate.credits_per_record = packed, packed / estimate.new
     elif 2 * packed < alone * estimate.new:
         estimate.pack_size, estimate.packed_credits = forecast.size, packed
+
+
+async def _allow_for_larger_packs(estimate: Estimate, session: Session, packed: float) -> None:
+    """Add the cost of auditing a larger size, if that is due. Each row of the sample cost `packed`."""
+    assert session.planner
+    forecast = await session.journal.do(session.planner.forecast, estimate.new)
+    _, alone = await session.journal.do(session.planner.audit)
+    if forecast.sample:
+        fee = RECORD_FEE * (session.request.via == "server")
+        estimate.credits = round(packed * estimate.new + ((alone or 0) + fee) * forecast.sample, 9)
+        estimate.credits_if_audit_fails = round(estimate.credits + packed * forecast.wave, 9)

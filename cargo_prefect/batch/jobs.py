@@ -11,9 +11,11 @@ from cargo_prefect.api.errors import InputError, UnavailableError, near_matches
 from cargo_prefect.api.polling import Polling
 from cargo_prefect.batch.cancel import cancel_attempts, interrupt
 from cargo_prefect.batch.journal.async_journal import AsyncJournal, open_journal
+from cargo_prefect.batch.journal.audits import Audits
 from cargo_prefect.batch.journal.catalog import JobInfo, describe_job, drop_job, jobs_in, list_jobs
 from cargo_prefect.batch.journal.database import Database
 from cargo_prefect.batch.journal.job import Job
+from cargo_prefect.batch.keys import prefix_of
 from cargo_prefect.batch.names import Names
 from cargo_prefect.batch.options import JournalLocation, check_job_name, scope_digest
 from cargo_prefect.batch.recovery import lease
@@ -97,7 +99,15 @@ async def forget_job(client: CargoClient, job: str, *, journal: JournalLocation 
         await found.journal.do(partial(drop_job, found.job, only_check=True))
         if found.recovery.unfinished:
             raise InputError(f"Job {job!r} has records open on Cargo. Run it to collect them, or cancel it.")
-        notes = (names.forgotten, names.cancelled, names.interrupted, names.reused)
+        audits = await found.journal.do(Audits(found.job).prefixes)
+        audits |= set(map(prefix_of, await found.journal.do(found.job.open_keys))) - {b""}
+        notes = (
+            names.forgotten,
+            names.cancelled,
+            names.interrupted,
+            names.reused,
+            *map(names.passed, audits),
+        )
         earlier = [chat for name in notes for chat in await client.list_chats(name=name)]
         await client.create_chat(names.forgotten, repeatable=True)
         # Oldest first, so that what is left after an interruption is still a whole, recent part.

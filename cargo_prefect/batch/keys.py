@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from cargo_prefect.chat.pack import prompts_in_pack
 
-KEY_BYTES = 16
+KEY_BYTES, PREFIX_BYTES = 16, 8
+TRIAL_MARK = b"\xff\xff"
+"""Starts every prefix, so that trials sort behind nearly all rows."""
 
-_SUBJECT_BYTES, _SIZE_BYTES = 6, 2
+_SUBJECT_BYTES, _SIZE_BYTES = 4, 2
 _ID_LENGTH = 5
 
 
@@ -24,22 +26,21 @@ def keyer(salt: str) -> Callable[[str], bytes]:
     ]
 
 
-def trial_prefix(subject: str, size: int) -> bytes:
-    """What the keys start with in the audit of one pack size. `subject` is a digest of what is asked."""
-    return bytes.fromhex(subject)[:_SUBJECT_BYTES] + size.to_bytes(_SIZE_BYTES)
+def subject_start(subject: str) -> bytes:
+    """How the prefixes start in the audits of `subject`, a digest of the settings, prompt and schema."""
+    return TRIAL_MARK + bytes.fromhex(subject)[:_SUBJECT_BYTES]
 
 
-def trial_range(subject: str) -> tuple[bytes, bytes]:
-    """The bounds between which the keys of a subject's trials sort."""
-    return trial_prefix(subject, 0), trial_prefix(subject, 2 ** (8 * _SIZE_BYTES) - 1)
+def trial_prefix(start: bytes, size: int) -> bytes:
+    return start + size.to_bytes(_SIZE_BYTES)
+
+
+def size_in(prefix: bytes) -> int:
+    return int.from_bytes(prefix[-_SIZE_BYTES:])
 
 
 def is_trial(key: bytes) -> bool:
     return len(key) > KEY_BYTES
-
-
-def size_tried(trial: bytes) -> int:
-    return int.from_bytes(trial[_SUBJECT_BYTES:-KEY_BYTES])
 
 
 def prefix_of(key: bytes) -> bytes:

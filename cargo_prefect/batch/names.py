@@ -83,6 +83,10 @@ class Names:
         self.forgotten = f"cargo-prefect forgotten {self._tag}"
         self.folder = f"cargo-prefect/jobs/{self._tag}/"
 
+    def passed(self, prefix: bytes) -> str:
+        """Left by an audit that has passed, for a worker that finds no checkpoint to say so."""
+        return f"cargo-prefect passed {self._tag} {prefix.hex()}"
+
     def record(self, run: str, key: bytes) -> str:
         return f"cargo-prefect {self._tag} {run} {key.hex()}"
 

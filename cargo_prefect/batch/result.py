@@ -210,11 +210,7 @@ def join_answers(
                 result._unsent_refreshes += latest.status == "not_sent" and policy.needs_sending(newest)
             row[status_column], row[answer_column], row[error_column] = status, value, error
             row[credits_column], row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
-            if (
-                newest
-                and (newest.older or newest.status == "unused")
-                and (unused := newest.unused_around(paid))
-            ):
+            if newest and (newest.older or newest.is_unused) and (unused := newest.unused_around(paid)):
                 costs = [
                     each.credits for each in ([paid, *unused] if paid else unused) if each.credits is not None
                 ]

@@ -41,8 +41,11 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
             result.new, _ = await session.journal.do(session.survey, 0, review)
             result.prompts = next(iter(intake.prompts), ([], []))[1][:_SHOWN_PROMPTS]
             if planner := await session.planner_for(review.definition, request.packing):
-                result.pack_size, sample = await session.journal.do(planner.forecast, result.new)
-                result.new_messages = sample + math.ceil(result.new / result.pack_size)
+                size, sample, _, answered = await session.journal.do(planner.forecast, result.new)
+                result.pack_size, result.new_messages = (
+                    size,
+                    sample + math.ceil((result.new - answered) / size),
+                )
                 result.audit, _ = await session.journal.do(planner.audit)
             return result
 

@@ -25,13 +25,15 @@ from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.journal.row_answers import RowAnswers
 from cargo_prefect.batch.journal.worker import Worker
+from cargo_prefect.batch.keys import prefix_of
 from cargo_prefect.batch.names import LeaseName
 from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, Progress, scope_digest
 from cargo_prefect.batch.output import refuse_to_shorten
 from cargo_prefect.batch.packing.agreement import Agreement
+from cargo_prefect.batch.packing.leftovers import Leftovers
 from cargo_prefect.batch.packing.limits import find_limits, why_not_packable
 from cargo_prefect.batch.packing.packer import Packer
-from cargo_prefect.batch.packing.planner import Planner
+from cargo_prefect.batch.packing.planner import Passed, Planner
 from cargo_prefect.batch.recovery.catch_up import Patience, Recovery
 from cargo_prefect.batch.recovery.lease import Lease, renewal_seconds
 from cargo_prefect.batch.result import Layout
@@ -93,14 +95,17 @@ class Session:
         """
         totals, restarts, request = self._totals, 0, self.request
         patience = Patience(request.record_timeout, request.resend_unknown, self._check_cancelled)
+        leftovers = Leftovers(self.client, self.journal, self.job, self.recovery.names, self.policy)
         try:
             while restarts < _RESTARTS_WITHOUT_SENDING:
                 sent_before = totals.sent
                 await self.recovery.catch_up(patience)
+                await leftovers.use_passed(await self._collect_trials())
                 await self._take_over_answers()
                 if self.definition:
                     self.planner = await self.planner_for(self.definition, request.packing)
-                if not (audits and await self._audit()):
+                if not (audits and await self._audit(leftovers)):
+                    await leftovers.drop_unproven()
                     packer = await self.journal.do(self.planner.packer) if self.planner else Packer()
                     if not await self._run(*await prompts(), packer):
                         break
@@ -158,11 +163,21 @@ class Session:
                     met.add(key)
                     yield key, prompt
 
-    async def _audit(self) -> bool:
+    async def _collect_trials(self) -> set[bytes]:
+        """Collect what ended runs left open, if an audit's trials are among it. Returns their prefixes."""
+        prefixes = set(map(prefix_of, await self.journal.do(self.job.open_keys))) - {b""}
+        if prefixes and not await self._run([], 0, Packer(), is_last=False) and self._totals.stop:
+            raise _StoppedError(self._totals.stop)
+        return prefixes
+
+    async def _audit(self, leftovers: Leftovers) -> bool:
         """Take the audit's steps, if any are due. Returns whether a run must start again first."""
-        while self.planner and (step := await self.journal.do(self.planner.next_step)):
+        while self.planner and (step := await self.journal.do(self.planner.next_step, leftovers.noted)):
             if isinstance(step, Stop):
                 raise _StoppedError(step)
+            if isinstance(step, Passed):
+                await leftovers.note_pass(step.prefix)
+                continue
             self.hooks.notice(step.notice)
             if await self._run([step.page], len(step.page[0]), step.packer, is_last=False):
                 return True

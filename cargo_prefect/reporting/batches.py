@@ -142,7 +142,7 @@ def _packing(result: BatchResult) -> str:
     facts, audit = {"Rows a message": f"{result.pack_size:,}"}, result.audit
     if audit:
         facts |= {
-            "Audit": f"{'Passed' if audit.passed else 'Refused'} {audit.size}",
+            "Audit": f"{'Passed' if audit.passed else 'Did not pass'} {audit.size}",
             "Agreement": f"{audit.agreement:.1%} of {audit.sample:,}",
             "At least (95%)": f"{audit.bound:.1%}",
             "Audit's credits": credits(audit.credits),

@@ -28,6 +28,7 @@ ORDER = [
     "test_docs.py",
     "tasks",
     "batch",
+    "packing",
     "pipelines",
     "chat",
     "agents",

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 import pytest
 
 from cargo_prefect import InputError, Packing
 from cargo_prefect.batch.estimate import estimate_batch
+from cargo_prefect.batch.jobs import cancel_job, forget_job
 from cargo_prefect.batch.options import Hooks
 from cargo_prefect.emulator import Answer, Fault, PackFaults
 from tests.packing.helpers import (
@@ -18,7 +20,7 @@ from tests.packing.helpers import (
     right_answer,
     sizes,
 )
-from tests.support import SPEND, companies
+from tests.support import SPEND, companies, prompts, until
 
 pytestmark = pytest.mark.anyio
 
@@ -118,13 +120,13 @@ async def test_a_doubtful_wave_is_followed_by_another(run, cargo):
 
 
 async def test_a_sampled_row_that_fails_alone_keeps_its_packed_answer(run, cargo, via):
-    fails = lambda question: question.pack_size == 1 and question.prompt[-1] in "12"  # noqa: E731
+    fails = lambda question: question.pack_size == 1 and question.prompt[-1] == "1"  # noqa: E731
     cargo.configure(
         responder=lambda question: Answer(error="Busy") if fails(question) else label_it(question)
     )
     result = await run(companies(100), via=via, pack=AUDITED)
 
-    assert result.audit.sample < 21
+    assert result.audit.agreement < 1
     assert_right_and_accounted_for(result, cargo, 100)
 
 
@@ -135,7 +137,7 @@ async def test_an_outage_stops_the_audit_and_is_not_held_against_the_model(run, 
 
     cargo.configure(responder=label_it)
     result = await run(companies(300), via=via, pack=AUDITED, retry_failed=True)
-    assert (result.counts["success"], result.audit.passed) == (300, True)
+    assert (result.counts["success"], result.pack_size) == (300, 10)
 
 
 async def test_a_capped_audit_shows_no_unproven_answer_and_goes_on_where_it_was(
@@ -227,7 +229,7 @@ async def test_an_estimate_foretells_the_credits_and_starts_no_audit(client, req
 
     result = await run(companies(400), **options)
     assert estimate.credits == pytest.approx(result.credits, rel=0.1)
-    assert estimate.credits_at_worst == pytest.approx(395 * estimate.spent / 5)
+    assert 395 * estimate.spent / 5 < estimate.credits_at_worst < 450 * estimate.spent / 5
 
     later = await estimate_batch(client, request_for(companies(500), **options), 5)
     assert (later.sampled, later.new, sizes(cargo)[-1]) == (10, 90, 10)
@@ -261,3 +263,112 @@ async def test_a_pack_whose_rows_cannot_be_told_stops_a_worker_that_lacks_them(
     await stopped(companies(20), "could pay for those twice", journal=tmp_path / "empty.db")
 
     assert sizes(cargo) == [10, 10]
+
+
+@pytest.mark.parametrize(
+    "pack", [None, Packing(4, min_agreement=0.5), Packing(10, min_agreement=0)], ids=repr
+)
+async def test_with_no_checkpoints_a_passed_wave_counts_under_any_pack(run, cargo, via, tmp_path, pack):
+    cargo.inject(Fault("status", "PUT content/objects/{path}", status=403, times=None))
+    await run(companies(100), via=via, pack=AUDITED)
+    cargo.advance(5)
+    result = await run(companies(100), via=via, pack=pack, journal=tmp_path / "empty.db")
+
+    assert result.sent == 0
+    assert asks(cargo).total() == 100 + result.asked_again
+
+
+async def test_a_forgotten_jobs_pass_does_not_count_for_its_next_wave(run, stopped, client, cargo):
+    await run(companies(100), pack=AUDITED)
+    await forget_job(client, "labels")
+    cargo.advance(5)
+    cargo.configure(responder=erring_above(1), credits_per_answer=1)
+    await stopped(companies(100), "cap", pack=AUDITED, max_credits=7)
+    result = await run(companies(100), pack=None)
+
+    assert [row["cargo_answer"] for row in result.rows()] == list(map(right_answer, prompts(100)))
+
+
+@pytest.mark.parametrize(
+    ("pack", "again"),
+    [(Packing(9, min_agreement=0.5), 21), (Packing(10, min_agreement=0), 0), (None, 70)],
+    ids=repr,
+)
+async def test_a_wave_that_was_cut_short_is_used_or_else_counted(run, stopped, cargo, pack, again):
+    cargo.configure(credits_per_answer=1)
+    await stopped(companies(100), "cap", pack=AUDITED, max_credits=7)
+    assert (await run(companies(100), pack=AUDITED, dry_run=True)).new_messages == 21 + 3
+    result = await run(companies(100), pack=pack)
+
+    assert result.asked_again == again
+    assert_right_and_accounted_for(result, cargo, 100)
+
+
+async def test_a_trial_of_a_few_rows_concludes_nothing(run, stopped, cargo):
+    cargo.configure(credits_per_answer=1)
+    await stopped(companies(100), "cap", pack=AUDITED, max_credits=7)
+    assert (await run(companies(100), pack=AUDITED, limit=5)).audit is None
+    result = await run(companies(100), pack=AUDITED)
+
+    assert (result.pack_size, sizes(cargo).count(10)) == (10, 9)
+    assert_right_and_accounted_for(result, cargo, 100)
+
+
+async def test_an_edited_prompt_function_is_audited_again(run, cargo):
+    def one(row):
+        return f"Score {row['Company']}"
+
+    def two(row):
+        return f"Score {row['Company']} again"
+
+    await run(companies(100), pack=AUDITED, prompt=one)
+    assert (await run(companies(10, 100), pack=AUDITED, prompt=two)).pack_size == 1
+
+
+async def test_each_run_judges_the_audit_by_its_own_agrees(run, cargo):
+    def same(field, packed, single):
+        return packed[field] == single[field]
+
+    cargo.configure(responder=erring_above(1))
+    for field, rows, size in [("about", 100, 10), ("label", 110, 1)]:
+        pack = Packing(10, min_agreement=0.5, agrees=partial(same, field))
+        assert (await run(companies(rows), pack=pack)).pack_size == size
+
+
+@pytest.mark.parametrize("alone", ["I cannot tell.", Answer(error="Refused")], ids=repr)
+async def test_rows_that_fail_alone_count_against_packing(stopped, cargo, alone):
+    is_hard = lambda question: question.prompt[-1] in "0123456"  # noqa: E731
+    cargo.configure(responder=lambda q: alone if is_hard(q) and q.pack_size == 1 else label_it(q))
+    result = await stopped(companies(100), "failed", pack=AUDITED)
+
+    assert (result.audit.passed, result.failed) == (False, 70)
+
+
+async def test_a_few_failed_packs_are_made_up_for(run, cargo):
+    failures = iter([Answer(error="Busy")] * 40)
+    cargo.configure(responder=lambda question: next(failures, None) or label_it(question))
+    result = await run(companies(200), pack=AUDITED)
+
+    assert result.pack_size == 10
+    assert_right_and_accounted_for(result, cargo, 200)
+
+
+async def test_only_the_size_that_was_really_sent_passes(run, cargo):
+    await run(companies(60), pack=Packing(10, min_agreement=0))
+    long_rows = [{"Company": f"{number} {'x' * 40_000}"} for number in range(100)]
+    many_short = [{"Company": "Company 0"}] * 1000
+    result = await run(many_short + long_rows, pack=AUDITED)
+
+    assert (result.audit.passed, result.audit.size, result.pack_size) == (True, 4, 4)
+
+
+async def test_packs_that_were_billed_and_cancelled_are_counted(run, stopped, client, cargo):
+    cargo.configure(latency=300)
+    running = asyncio.create_task(stopped(companies(100), "cancelled", pack=AUDITED))
+    await until(lambda: len(cargo.ledger()) == 7)
+    await cancel_job(client, "labels")
+    await running
+    cargo.configure(latency=0)
+    cargo.advance(2)
+
+    assert_right_and_accounted_for(await run(companies(100), pack=AUDITED), cargo, 100)

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from cargo_prefect import Packing
-from cargo_prefect.batch.keys import item_ids, keyer, keys_in_pack, trial_prefix
+from cargo_prefect.batch.keys import item_ids, keyer, keys_in_pack, subject_start, trial_prefix
 from cargo_prefect.batch.names import Names, PackName
 from cargo_prefect.batch.packing.agreement import Agreement
 from cargo_prefect.chat.pack import pack_text, prompts_in_pack, read_reply
@@ -69,12 +69,12 @@ def test_ids_grow_until_they_differ():
 
 
 def test_what_is_stored_on_cargo_keeps_its_form():
-    prefix, names = trial_prefix("0123456789abcdef", 50), Names("job")
+    prefix, names = trial_prefix(subject_start("0123456789abcdef"), 50), Names("job")
     (key,) = keys_in_pack('Any instruction\n[{"id":"x","prompt":"Hello"}]', "salt", prefix)
-    assert key.hex() == "0123456789ab0032" + keyer("salt")("Hello").hex()
+    assert key.hex() == "ffff012345670032" + keyer("salt")("Hello").hex()
     assert item_ids([key]) == ["du7yl"]
     name = names.pack("run", PackName(b"k" * 16, prefix, "salt"))
-    assert name.endswith(f" run pack {'6b' * 16}0123456789ab0032 salt")
+    assert name.endswith(f" run pack {'6b' * 16}ffff012345670032 salt")
     assert names.parse(name) == ("run", PackName(b"k" * 16, prefix, "salt"))
 
 
@@ -117,3 +117,13 @@ def test_a_constant_is_nothing_to_compare_and_a_bare_enum_is():
     bare = Agreement(Packing(5), OutputSchema({"enum": ["a", "b"]}))
     assert bare('{"answer_value": "a"}', '"a"')
     assert not bare('{"answer_value": "a"}', '{"answer_value": "b"}')
+
+
+def test_labels_count_within_a_dict_and_a_mixed_union():
+    class Review(BaseModel):
+        aspects: dict[str, Literal["good", "bad"]]
+        stars: Literal["none"] | int
+
+    agree, review = Agreement(Packing(5), OutputSchema(Review)), {"aspects": {"food": "good"}, "stars": 3}
+    changes = [{"stars": 4}, {"aspects": {"food": "bad"}}, {"aspects": {}}, {"stars": "none"}, {"stars": []}]
+    assert [agree(json.dumps(review), json.dumps(review | each)) for each in changes] == [True, *[False] * 4]

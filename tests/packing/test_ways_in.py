@@ -28,7 +28,7 @@ def test_the_command_shows_the_audit_and_what_disagreed(command, cargo):
 
     assert ran.exit_code == 0, ran.output
     assert "Disagreed: Score Company" in ran.stderr
-    assert "The audit refused packs of" in ran.stdout
+    assert "The audit did not pass packs of" in ran.stdout
     assert f"asked again {asks(cargo).total() - 100} times" in ran.stdout
     assert [row["cargo_answer.label"] for row in read_csv("out.csv")] == [
         right_answer(p)["label"] for p in prompts(100)

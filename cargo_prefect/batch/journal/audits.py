@@ -1,128 +1,168 @@
-"""The audit's part of the journal: its trials' answers, its verdicts, and filing the first by the second."""
+"""The audit's part of the journal: its trials, what it found, and filing trials under their rows' keys."""
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from cargo_prefect.batch.answers import RESUMED, Answer, Policy, encode, merge
 from cargo_prefect.batch.journal.database import reconnecting
-from cargo_prefect.batch.journal.job import Job
-from cargo_prefect.batch.journal.schema import answers, verdicts
-from cargo_prefect.batch.keys import is_trial, row_key, trial_range
+from cargo_prefect.batch.journal.job import IS_ROW, Job
+from cargo_prefect.batch.journal.schema import answers, audits
+from cargo_prefect.batch.keys import PREFIX_BYTES, TRIAL_MARK, prefix_of, row_key
 
-_DROPPED = encode("Its packed answer was part of the audit, and was not used.")
+_DROPPED = encode("Its packed answer was part of an audit, and was not used.")
+
+
+class Pair(NamedTuple):
+    """A sampled row's two answers."""
+
+    key: str
+    packed: str
+    single: str | None
+    """None if it failed alone."""
+
+
+class ComparedPack(NamedTuple):
+    name: str
+    size: int
+    usable: int
+    """How many of its rows got a valid answer."""
+    pairs: list[Pair]
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """What the audit of one pack size found. It is part of the journal's format."""
+class Findings:
+    """What the audit of one pack size has to go by. It is part of the journal's format.
 
-    subject: str
-    """A digest of the agent's settings, the prompt and the schema."""
-    size: int
-    comparison: str
-    """How answers were compared."""
-    target: float
-    outcome: Literal["passed", "failed", "undecided"]
-    """Undecided if the rows ran out first, or most packs gave nothing to compare."""
-    sample: int
-    agreed: int
-    bound: float
-    credits: float
-    """Of its single answers, and of its packs unless it passed."""
+    It holds answers rather than a verdict, so that each run can judge them by its own target and comparison.
+    """
+
+    prefix: str
+    """Of its trials' keys."""
+    rank: int
+    """How many sizes were looked at before it."""
+    packs: list[ComparedPack]
+    sample_credits: float
+    wave_credits: float
     price: float | None
     """Of a row that is asked alone, without the server route's fee."""
-    disagreements: list[list[str]]
-    """A few, each a row's key and its packed and single answers."""
-    decided_at: float
+    stored_at: float
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Findings":
+        packs = [
+            ComparedPack._make([*facts, list(map(Pair._make, pairs))]) for *facts, pairs in fields["packs"]
+        ]
+        return replace(cls(**fields), packs=packs)
 
 
 class Audits:
-    """One job's audits."""
+    """One job's audits, each known by the prefix of its trials' keys."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
 
     @reconnecting
-    def verdicts(self, subject: str) -> list[Verdict]:
-        """Oldest first."""
-        query = sa.select(verdicts.c.verdict).where(
-            verdicts.c.job == self._job.id, verdicts.c.subject == subject
-        )
+    def prefixes(self) -> set[bytes]:
+        """Those of the audits that have a trial's outcome."""
+        trials = answers.c.job == self._job.id, answers.c.key > TRIAL_MARK, ~IS_ROW
+        query = sa.select(sa.func.substr(answers.c.key, 1, PREFIX_BYTES)).where(*trials).distinct()
         with self._job.reading() as connection:
-            found = [Verdict(**json.loads(text)) for text in connection.scalars(query)]
-        return sorted(found, key=lambda verdict: verdict.decided_at)
+            return set(connection.scalars(query))
 
     @reconnecting
-    def trials(self, subject: str) -> list[Answer]:
-        """The newest outcome of each of a subject's trials."""
+    def without_findings(self) -> set[bytes]:
+        """The prefixes of the audits that were cut short, or whose findings this journal never got."""
+        if not (prefixes := self.prefixes()):
+            return prefixes
+        with self._job.reading() as connection:
+            judged = connection.scalars(sa.select(audits.c.prefix).where(audits.c.job == self._job.id))
+            return prefixes - set(map(bytes.fromhex, judged))
+
+    @reconnecting
+    def findings(self, start: bytes) -> list[Findings]:
+        """The latest of each audit whose prefix has this start, oldest first."""
+        query = sa.select(audits.c.findings).where(
+            audits.c.job == self._job.id, audits.c.prefix.startswith(start.hex())
+        )
+        with self._job.reading() as connection:
+            found = [Findings.from_json(json.loads(text)) for text in connection.scalars(query)]
+        return sorted(found, key=lambda each: each.stored_at)
+
+    @reconnecting
+    def trials(self, prefix: bytes) -> list[Answer]:
         query = sa.select(*(answers.c[name] for name in Answer._fields)).where(
-            answers.c.job == self._job.id, answers.c.key.between(*trial_range(subject))
+            answers.c.job == self._job.id, answers.c.key.between(prefix, prefix + b"\xff" * 17)
         )
         with self._job.reading() as connection:
-            return [
-                Answer._make(row)._replace(older=None)
-                for row in connection.execute(query)
-                if is_trial(row.key)
-            ]
+            return [Answer._make(row) for row in connection.execute(query) if prefix_of(row.key) == prefix]
 
     @reconnecting
-    def add(self, verdict: Verdict) -> None:
-        """Store a verdict, unless another run has stored one on the same question."""
+    def store(self, findings: Findings) -> None:
         with self._job.locked() as (connection, _):
-            insert_verdicts(self._job, connection, [asdict(verdict)], self._job.revise(connection))
+            insert_findings(self._job, connection, [asdict(findings)], self._job.revise(connection))
 
     @reconnecting
-    def file(self, trials: list[Answer], passed: bool, decided_at: float, policy: Policy) -> None:
+    def file(self, prefix: bytes, policy: Policy, *, passed: bool) -> None:
         """File an audit's trials under their rows' keys. Doing this again changes nothing.
 
-        If it passed, a trial's answer becomes that of a row which has none. Every other trial is filed as
-        unused, which keeps its cost with the row.
+        If it passed, a trial's answer becomes that of a row which has none. Whatever else was paid for is
+        filed as unused, which keeps its cost with the row.
         """
+        trials = [trial for trial in self.trials(prefix) if not policy.is_expired(trial)]
         with self._job.locked() as (connection, _):
             stored = self._job.read_answers(connection, [row_key(trial.key) for trial in trials])
             changed = []
             for trial in trials:
-                own = stored.get(row_key(trial.key))
+                own = stored.get(key := row_key(trial.key))
                 history = own.history() if own else []
+                unfiled = [_unused(each) for each in trial.history() if _is_unfiled(each, history)]
                 if passed and trial.status == "answered" and not policy.has_answer(own):
-                    changed.append(_as_answer(trial, history))
-                elif not any(each.pack == trial.pack or each.answered_at > decided_at for each in history):
-                    unused = trial._replace(status="unused", text=None, error=trial.error or _DROPPED)
-                    changed.append(merge(row_key(trial.key), [unused, *history]))
+                    earlier = [each for each in unfiled if each.pack != trial.pack]
+                    changed.append(merge(key, [*_as_answer(trial._replace(older=None), history), *earlier]))
+                elif unfiled:
+                    changed.append(merge(key, [*unfiled, *history]))
             if changed:
                 self._job.store_answers(connection, changed, self._job.revise(connection))
 
 
-def read_verdicts(job: Job, connection: sa.Connection, since: int) -> list[dict[str, Any]]:
-    query = sa.select(verdicts.c.verdict).where(verdicts.c.job == job.id, verdicts.c.revision > since)
+def read_findings(job: Job, connection: sa.Connection, since: int) -> list[dict[str, Any]]:
+    query = sa.select(audits.c.findings).where(audits.c.job == job.id, audits.c.revision > since)
     return [json.loads(text) for text in connection.scalars(query)]
 
 
-def insert_verdicts(
+def insert_findings(
     job: Job, connection: sa.Connection, found: Iterable[dict[str, Any]], revision: int
 ) -> None:
-    for verdict in found:
-        row = {
-            "job": job.id,
-            "subject": verdict["subject"],
-            "pack_size": verdict["size"],
-            "revision": revision,
-        }
-        row |= {"criterion": f"{verdict['comparison']} {verdict['target']}", "verdict": json.dumps(verdict)}
-        connection.execute(job.database.insert(verdicts).values(row).on_conflict_do_nothing())
+    """Store findings, each unless its audit has later ones."""
+    for each in found:
+        row = {"stored_at": each["stored_at"], "findings": json.dumps(each), "revision": revision}
+        insert = job.database.insert(audits).values(job=job.id, prefix=each["prefix"], **row)
+        is_later = audits.c.stored_at < each["stored_at"]
+        connection.execute(
+            insert.on_conflict_do_update(index_elements=["job", "prefix"], set_=row, where=is_later)
+        )
 
 
-def _as_answer(trial: Answer, history: list[Answer]) -> Answer:
+def _is_unfiled(trial: Answer, history: list[Answer]) -> bool:
+    """Whether a trial was paid for and its row lacks it. A row that was refreshed since has let it go."""
+    later = sum(each.status not in RESUMED and each.answered_at > trial.answered_at for each in history)
+    is_known = any(each.pack == trial.pack for each in history)
+    return trial.status not in ("not_sent", "refused") and not is_known and later < 2
+
+
+def _unused(trial: Answer) -> Answer:
+    """Only a pack that failed the row holds it to a smaller one."""
+    size = trial.pack_size if trial.status == "unused" else None
+    return trial._replace(status="unused", text=None, error=trial.error or _DROPPED, pack_size=size)
+
+
+def _as_answer(trial: Answer, history: list[Answer]) -> list[Answer]:
     """A row's outcomes with its trial's answer as the newest. The row may since have failed alone."""
-    replaced = [
-        each._replace(status="unused")
-        if each.answered_at > trial.answered_at and each.status not in RESUMED
-        else each
-        for each in history
-    ]
     latest = max(each.answered_at for each in [trial, *history])
-    return merge(row_key(trial.key), [trial._replace(answered_at=latest), *replaced])
+    failed = [each for each in history if each.answered_at > trial.answered_at and each.status not in RESUMED]
+    rest = [each._replace(status="unused") if each in failed else each for each in history]
+    return [trial._replace(answered_at=latest), *rest]

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from cargo_prefect.batch.answers import Answer, merge
 from cargo_prefect.batch.attempt import Attempt, Phase, RunIdentity
 from cargo_prefect.batch.definition import Definition
-from cargo_prefect.batch.journal.audits import insert_verdicts, read_verdicts
+from cargo_prefect.batch.journal.audits import insert_findings, read_findings
 from cargo_prefect.batch.journal.database import by_keys, reconnecting
 from cargo_prefect.batch.journal.job import Job, identity_of, is_alive
 from cargo_prefect.batch.journal.links import Link, insert_links, parse_definition
@@ -30,7 +30,7 @@ class Snapshot:
     runs: list[dict[str, Any]]
     read_through: float | None
     """On Cargo's clock. Whatever the job put on Cargo before this has its outcome in the checkpoints."""
-    verdicts: list[dict[str, Any]]
+    audits: list[dict[str, Any]]
     revision: int = 0
 
 
@@ -145,7 +145,7 @@ class Exchange:
                 connection.execute(self._job.update.values(definition=theirs.model_dump_json()))
             self._job.advance(connection, snapshot.read_through)
             self._merge_runs(connection, snapshot.runs)
-            insert_verdicts(self._job, connection, snapshot.verdicts, 0)
+            insert_findings(self._job, connection, snapshot.audits, 0)
             complete = attempts.c.sender.in_([run["id"] for run in snapshot.runs if run["complete"]])
             self._job.delete_attempts(connection, complete & (attempts.c.owner == "") & ~attempts.c.is_booked)
 
@@ -266,8 +266,8 @@ class Exchange:
             if _may_have_sent(run)
         ]
         read_through = self._before_attempts(connection, row, sa.true())
-        verdicts = read_verdicts(self._job, connection, since)
-        return Snapshot(parse_definition(row.definition), exported, read_through, verdicts, row.revision)
+        audits = read_findings(self._job, connection, since)
+        return Snapshot(parse_definition(row.definition), exported, read_through, audits, row.revision)
 
     def _before_attempts(
         self, connection: sa.Connection, row: Any, which: sa.ColumnElement[bool]

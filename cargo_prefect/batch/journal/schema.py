@@ -141,13 +141,12 @@ links = _table(
     sa.Index("cargo_prefect_links_by_revision", "job", "revision", "name", "key"),
     sqlite_with_rowid=False,
 )
-verdicts = _table(
-    "verdicts",
+audits = _table(
+    "audits",
     Column("job", Integer, primary_key=True),
-    Column("subject", Text, primary_key=True),  # A digest of the agent's settings, the prompt and the schema.
-    Column("pack_size", Integer, primary_key=True),
-    Column("criterion", Text, primary_key=True),  # How answers were compared, and the target.
-    Column("verdict", Text, nullable=False),
+    Column("prefix", Text, primary_key=True),  # Of its trials' keys.
+    Column("stored_at", Double, nullable=False),
+    Column("findings", Text, nullable=False),
     _revision(),
 )
 budgets = _table(
@@ -158,5 +157,5 @@ budgets = _table(
     Column("reset_at", Double),
 )
 
-JOB_TABLES = (answers, attempts, attempt_rows, links, verdicts, runs)
+JOB_TABLES = (answers, attempts, attempt_rows, links, audits, runs)
 """Those that hold one job's rows."""

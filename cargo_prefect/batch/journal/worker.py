@@ -361,7 +361,7 @@ class Worker:
         if (
             earlier.answered_at > sent_at - CLOCK_MARGIN
             and entry.text is None
-            and entry.status != "unused"
+            and not entry.is_unused
             and self._policy.is_valid(earlier)
         ):
             return earlier

@@ -5,37 +5,38 @@ from collections.abc import Callable
 from typing import Any
 
 from cargo_prefect.api.base import JSON
-from cargo_prefect.api.errors import InputError
+from cargo_prefect.api.errors import InputError, InvalidAnswerError
 from cargo_prefect.batch.options import Packing
 from cargo_prefect.chat.closed_schema import WRAPPER
-from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.json_text import only_json_value
 from cargo_prefect.chat.schema import OutputSchema
-from cargo_prefect.records.prompt_function import place_of, source_of
+from cargo_prefect.records.prompt_function import place_of
 
 _Pick = Callable[[Any], Any]
 """Gives the parts of a value that are compared."""
 
 
 class Agreement:
-    """Compares two valid answers: by the user's function, or else on their enum and boolean fields."""
+    """Compares two answers: by the user's function, or else on their enum and boolean fields."""
 
     def __init__(self, packing: Packing, schema: OutputSchema) -> None:
         self._function, self._schema = packing.agrees, schema
         self._closed: JSON = schema.output["jsonSchema"]
-        self._pick = _picker(self._closed)
-        self.name = digest(source_of(packing.agrees))[:12] if packing.agrees else "fields"
-        """Changes when the way of comparing does."""
+        self._pick = _picker([self._closed])
 
     @property
     def can_compare(self) -> bool:
         return bool(self._function or self._pick)
 
     def __call__(self, packed: str, single: str) -> bool:
+        try:
+            answers = self._schema.parse(packed), self._schema.parse(single)
+        except InvalidAnswerError:
+            return False
         if self._function is None:
             return bool(self._picked(packed) == self._picked(single))
         try:
-            return bool(self._function(self._schema.parse(packed), self._schema.parse(single)))
+            return bool(self._function(*answers))
         except Exception as error:
             raise InputError(
                 f"The `agrees` function raised {type(error).__name__}{place_of(error)}. Mend it and run the "
@@ -51,39 +52,43 @@ class Agreement:
         return self._pick(value)
 
 
-def _picker(schema: Any) -> _Pick | None:
-    """How to pick the enums and booleans out of a closed schema's values. None if it has none."""
-    branches = [each for each in _branches(schema) if each.get("type") != "null"]
-    choices = [each.get("enum") or [each["const"]] for each in branches if each.keys() & {"enum", "const"}]
-    booleans = sum(
-        each.get("type") in ("boolean", ["boolean", "null"], ["null", "boolean"]) for each in branches
-    )
-    if len(choices) + booleans == len(branches) and (booleans or sum(map(len, choices)) > 1):
-        return lambda value: value
-    names = {name for each in branches for name in each.get("properties", ())}
-    fields = {
-        name: pick
-        for name in sorted(names)
-        if (
-            pick := _picker(
-                {"anyOf": [b["properties"][name] for b in branches if name in b.get("properties", ())]}
-            )
-        )
+def _picker(schemas: list[Any]) -> _Pick | None:
+    """How to pick the enums and booleans out of a value that fits any of `schemas`, if they have any."""
+    branches = [branch for schema in schemas for branch in _branches(schema)]
+    choices = [choice for each in branches for choice in _choices(each)]
+    is_choice = len(choices) > 1 or bool(choices and sum(each.get("type") != "null" for each in branches) > 1)
+    named = [each["properties"] for each in branches if "properties" in each]
+    picks = {
+        name: _picker([each[name] for each in named if name in each]) for fields in named for name in fields
     }
-    items = _picker({"anyOf": kinds}) if (kinds := [b["items"] for b in branches if "items" in b]) else None
+    others = _picker(kinds) if (kinds := _parts(branches, "additionalProperties")) else None
+    items = _picker(kinds) if (kinds := _parts(branches, "items")) else None
 
-    def pick_parts(value: Any) -> Any:
+    def pick(value: Any) -> Any:
         if isinstance(value, dict):
-            return [pick(value.get(name)) for name, pick in fields.items()]
-        # The order of a list of labels says nothing.
-        return sorted(map(items, value), key=repr) if items and isinstance(value, list) else None
+            picked = ((name, its(part)) for name, part in value.items() if (its := picks.get(name, others)))
+            return sorted(pair for pair in picked if pair[1] is not None)
+        if isinstance(value, list):  # The order of a list of labels says nothing.
+            return sorted(map(items, value), key=repr) if items else None
+        return value if is_choice and value in choices else None
 
-    return pick_parts if fields or items else None
+    return pick if is_choice or any(picks.values()) or others or items else None
+
+
+def _choices(schema: JSON) -> list[Any]:
+    if "boolean" in (schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]):
+        return [True, False]
+    return list(schema.get("enum") or ([schema["const"]] if "const" in schema else []))
+
+
+def _parts(branches: list[JSON], keyword: str) -> list[JSON]:
+    return [each[keyword] for each in branches if isinstance(each.get(keyword), dict)]
 
 
 def _branches(schema: Any) -> list[JSON]:
+    """A schema, or those of which it is a union or an intersection."""
     if not isinstance(schema, dict):
-        return [{}]
-    return (
-        [each for branch in schema["anyOf"] for each in _branches(branch)] if "anyOf" in schema else [schema]
-    )
+        return []
+    parts = [part for keyword in ("anyOf", "oneOf", "allOf") for part in schema.get(keyword, ())]
+    own = [schema] if not parts or "properties" in schema else []
+    return own + [branch for part in parts for branch in _branches(part)]

@@ -1,10 +1,12 @@
 """What a run's user is told of the audit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pydantic import BaseModel, Field
 
 from cargo_prefect.batch.packing.sizes import Sizes
+
+_EXAMPLES, _EXAMPLE_CHARACTERS = 5, 500
 
 
 class Disagreement(BaseModel):
@@ -34,33 +36,40 @@ class Audit(BaseModel):
 
     def summary(self) -> str:
         if not self.sample:
-            return f"The audit refused packs of {self.size}, which gave no answers to compare."
+            return f"Packs of {self.size} gave the audit no answers to compare."
         return (
-            f"The audit {'passed' if self.passed else 'refused'} packs of {self.size}: "
+            f"The audit {'passed' if self.passed else 'did not pass'} packs of {self.size}: "
             f"{self.agreement:.1%} of {self.sample:,} rows agreed with their single answers "
             f"(at least {self.bound:.1%}, at 95% confidence)."
         )
 
 
-def describe(sizes: Sizes, prompts: Mapping[bytes, str]) -> Audit | None:
-    """The audit that a run goes by. `prompts` are those of its disagreements that the input has."""
+def describe(sizes: Sizes, prompts_of: Callable[[set[bytes]], Mapping[bytes, str]]) -> Audit | None:
+    """The audit that a run goes by. `prompts_of` gives those of some keys' prompts that the input has."""
     if (verdict := sizes.shown) is None:
         return None
+    prompts = prompts_of({bytes.fromhex(pair.key) for pair in verdict.disagreements})
+    examples = [
+        Disagreement(
+            prompt=_printable(prompt), packed=_printable(packed), single=_printable(single or "No answer")
+        )
+        for key, packed, single in verdict.disagreements
+        if (prompt := prompts.get(bytes.fromhex(key))) is not None
+    ]
+    costs = (
+        v.findings.sample_credits + v.findings.wave_credits * (not v.passed) for v in sizes.verdicts.values()
+    )
     return Audit(
-        size=verdict.size,
-        passed=verdict is sizes.best,
+        size=verdict.size_shown,
+        passed=verdict.passed,
         sample=verdict.sample,
-        agreement=verdict.agreed / verdict.sample if verdict.sample else 0.0,
+        agreement=1 - len(verdict.disagreements) / verdict.sample if verdict.sample else 0.0,
         bound=verdict.bound,
-        credits=round(sum({each.size: each.credits for each in sizes.verdicts}.values()), 9),
-        disagreements=[
-            Disagreement(prompt=_printable(prompt), packed=_printable(packed), single=_printable(single))
-            for key, packed, single in verdict.disagreements
-            if (prompt := prompts.get(bytes.fromhex(key))) is not None
-        ],
+        credits=round(sum(costs), 9),
+        disagreements=examples[:_EXAMPLES],
     )
 
 
 def _printable(text: str) -> str:
-    """Without lone surrogates, which a stored result could not hold."""
-    return text.encode(errors="replace").decode()
+    """Short, and without lone surrogates, which a stored result could not hold."""
+    return text[:_EXAMPLE_CHARACTERS].encode(errors="replace").decode()

@@ -23,7 +23,8 @@ class Packer:
         """The largest pack in which a row may be asked, given how it has fared."""
         if earlier is None or self.size == 1 or self._is_audit:
             return self.size
-        return min(map(self._size_after, earlier.unused_around(None)), default=self.size)
+        failed = (each for each in earlier.unused_around(None) if each.status == "unused" and each.pack_size)
+        return min(map(self._size_after, failed), default=self.size)
 
     def _size_after(self, unused: Answer | Outcome) -> int:
         """The size for a row whose pack gave it no answer: at most half of that pack, and in the end 1."""
@@ -62,7 +63,7 @@ class Packer:
 
     def take_in(self, attempt: Attempt, outcomes: list[Outcome]) -> dict[bytes, int]:
         """Learn from one of the run's own attempts. Returns the rows to ask again, each with its size."""
-        if not attempt.packs:
+        if not attempt.packs or self._is_audit:
             return {}
         self._adjust(outcomes)
         rows = zip(attempt.keys, outcomes, strict=True)
@@ -72,7 +73,7 @@ class Packer:
         """Send smaller packs while those of the present size are cut off, refused or not JSON."""
         for _, rows in groupby(outcomes, lambda outcome: outcome.pack):
             *_, last = rows
-            if self._is_audit or not self._working_size // 2 < (last.pack_size or 0) <= self._working_size:
+            if not self._working_size // 2 < (last.pack_size or 0) <= self._working_size:
                 continue
             self._failures = self._failures + 1 if last.pack_failed else 0
             self._successes = 0 if last.pack_failed else self._successes + 1

@@ -1,10 +1,11 @@
 """Which pack size a job may use, and which is worth auditing next. There is no I/O here."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from cargo_prefect.batch.journal.audits import Verdict
 from cargo_prefect.batch.packing.statistics import SAMPLE_PER_PACK, first_wave, risk_of
+from cargo_prefect.batch.packing.verdict import Verdict
 
 # The rows must make this many times the first wave's packs, so that an audit can take a second wave.
 _SPARE_PACKS = 1.3
@@ -16,58 +17,62 @@ _RETURN = 2
 class Sizes:
     """A job's verdicts, as they bear on one run."""
 
-    verdicts: list[Verdict]
+    verdicts: dict[int, Verdict]
+    """By size, oldest first."""
     limit: int
     """The largest size that the user and the model allow."""
-    comparison: str
     target: float
 
     @property
     def best(self) -> Verdict | None:
-        """The verdict on the largest size that has been shown to meet the target."""
-        return max(filter(self.allows, self.applying), key=lambda verdict: verdict.size, default=None)
-
-    @property
-    def allowed(self) -> int:
-        """The largest size that needs no further audit."""
-        return self.limit if not self.target else min(self.limit, self.best.size if self.best else 1)
-
-    @property
-    def applying(self) -> list[Verdict]:
-        """Those that compared as this run does, and that its target does not put in doubt."""
-        alike = (verdict for verdict in self.verdicts if verdict.comparison == self.comparison)
-        return [v for v in alike if self.allows(v) or (v.outcome != "passed" and v.target <= self.target)]
+        """The verdict on the largest packs that have been shown to meet the target."""
+        passed = (verdict for verdict in self.verdicts.values() if verdict.passed)
+        return max(passed, key=lambda verdict: verdict.size_shown, default=None)
 
     @property
     def shown(self) -> Verdict | None:
         """The verdict that explains the size which is allowed."""
-        return (self.best or next(reversed(self.applying), None)) if self.target else None
+        return self.best or next(reversed(self.verdicts.values()), None)
+
+    @property
+    def allowed(self) -> int:
+        """The largest size that needs no further audit."""
+        return self.limit if not self.target else min(self.limit, self.best.size_shown if self.best else 1)
 
     def is_open(self, size: int) -> bool:
-        """Whether a size could be used if it passed, and no verdict speaks against it."""
-        return self.allowed < size <= self.limit and self._after_refusals(size) == size
+        """Whether a size is larger than the one allowed, and neither has passed nor is ruled out."""
+        has_passed = size in self.verdicts and self.verdicts[size].passed
+        return self.allowed < size and not has_passed and all(size < failed for failed in self._failed)
 
-    def risk(self, size: int | None = None) -> float:
-        """A size's share of the chance of a false pass, by how many were tried before it."""
-        tried = list(dict.fromkeys(verdict.size for verdict in self.verdicts))
-        return risk_of(tried.index(size) if size in tried else len(tried))
+    def rank(self, size: int | None = None) -> int:
+        """How many sizes were looked at before this one, or before a new one."""
+        looked_at = {each: verdict.findings.rank for each, verdict in self.verdicts.items() if verdict.sample}
+        return looked_at.get(size or 0, len(looked_at))
 
-    def to_audit(self, rows: int) -> int | None:
-        """The largest open size for which `rows` make enough packs, if its audit would repay itself."""
+    def first_wave(self, size: int | None = None) -> int:
+        return first_wave(self.target, risk_of(self.rank(size)))
+
+    def repays(self, size: int, rows: int, packs: int) -> bool:
+        """Whether packing `rows` at a size saves enough to sample so many more packs."""
+        return rows * (1 / self.allowed - 1 / size) >= _RETURN * SAMPLE_PER_PACK * packs
+
+    def to_audit(self, rows: int, spent: Collection[int]) -> int | None:
+        """The largest new size for which `rows` make enough packs, if its audit would repay itself.
+
+        Args:
+            spent: Sizes whose audit can go no further now. They leave open half the size, or twice it.
+        """
         if not self.target:
             return None
-        packs = first_wave(self.target, self.risk())
-        size = self._after_refusals(min(self.limit, rows // math.ceil(_SPARE_PACKS * packs)))
-        saved = rows * (1 / self.allowed - 1 / size) if size else 0
-        is_worth_it = size >= min(self.limit, 2 * self.allowed) and saved >= _RETURN * SAMPLE_PER_PACK * packs
-        return size if is_worth_it else None
+        packs = self.first_wave()
+        size = min(self.limit, rows // math.ceil(_SPARE_PACKS * packs), *(each // 2 for each in self._failed))
+        for other in sorted({*spent, *self.verdicts}, reverse=True):
+            if other > self.allowed and other // 2 < size < 2 * other:
+                size = other // 2
+        is_a_gain = size > self.allowed and size >= min(self.limit, 2 * self.allowed)
+        return size if is_a_gain and self.repays(size, rows, packs) else None
 
-    def allows(self, verdict: Verdict) -> bool:
-        return verdict.bound >= self.target or (verdict.outcome == "passed" and verdict.target >= self.target)
-
-    def _after_refusals(self, size: int) -> int:
-        """`size`, or half of a size that has not passed. An undecided one leaves far larger ones open."""
-        for verdict in sorted(self.applying, key=lambda verdict: -verdict.size):
-            if verdict.size > self.allowed and (verdict.outcome == "failed" or size < 2 * verdict.size):
-                size = min(size, verdict.size // 2)
-        return size
+    @property
+    def _failed(self) -> list[int]:
+        failed = (size for size, verdict in self.verdicts.items() if verdict.decision.outcome == "failed")
+        return [size for size in failed if size > self.allowed]

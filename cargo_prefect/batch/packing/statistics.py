@@ -31,7 +31,7 @@ class PackScore(NamedTuple):
 class Decision(NamedTuple):
     outcome: Literal["passed", "failed", "undecided"]
     more_packs: int = 0
-    """If it is undecided, how many more are likely to decide it."""
+    """If it is undecided, how many more are likely to decide it. 0 if there is too little to tell."""
 
 
 def risk_of(sizes_tried_before: int) -> float:
@@ -69,6 +69,8 @@ def decide(scores: Sequence[PackScore], target: float, risk: float) -> Decision:
     if evidence >= needed:
         return Decision("passed")
     most = _LONGEST * fewest_packs(target, risk)
+    if len(scores) < fewest_packs(target, risk):
+        return Decision("undecided")
     if evidence <= 0 or (projected := len(scores) * needed / evidence) > most:
         return Decision("failed")
     return Decision("undecided", math.ceil(_MARGIN * projected) - len(scores))

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from cargo_prefect.batch.answers import Stored
 from cargo_prefect.batch.attempt import Attempt, Outcome
-from cargo_prefect.batch.keys import is_trial, item_ids
+from cargo_prefect.batch.keys import item_ids
 from cargo_prefect.chat.pack import read_reply
 
 Judge = Callable[[str], str | None]
@@ -19,18 +18,16 @@ def unpack(attempt: Attempt, outcomes: list[Outcome], judge: Judge, timeout_erro
     for keys, name, outcome in zip(attempt.packs, attempt.pack_names, outcomes, strict=True):
         share = None if outcome.cost is None else outcome.cost / len(keys)
         each = outcome._replace(text=None, cost=share, pack=name, pack_size=len(keys))
-        # A row is asked again in a smaller pack, but a trial is not.
-        unused: Stored = "error" if is_trial(keys[0]) else "unused"
         if outcome.status == "answered":
-            rows += _items(keys, outcome.text or "", each, unused, judge)
+            rows += _items(keys, outcome.text or "", each, judge)
         elif outcome.status == "error" or outcome.error == timeout_error:
-            rows += [each._replace(status=unused, pack_failed=True)] * len(keys)
+            rows += [each._replace(status="unused", pack_failed=True)] * len(keys)
         else:
             rows += [each] * len(keys)
     return rows
 
 
-def _items(keys: list[bytes], text: str, each: Outcome, unused: Stored, judge: Judge) -> list[Outcome]:
+def _items(keys: list[bytes], text: str, each: Outcome, judge: Judge) -> list[Outcome]:
     reply = read_reply(text)
     each = each._replace(pack_failed=not reply.is_whole)
     rows = []
@@ -43,5 +40,5 @@ def _items(keys: list[bytes], text: str, each: Outcome, unused: Stored, judge: J
             error = "Its pack's reply had no answer for it."
         else:
             error = "Its pack's reply was cut off, or was not JSON."
-        rows.append(each._replace(status=unused if error else "answered", text=answer, error=error))
+        rows.append(each._replace(status="unused" if error else "answered", text=answer, error=error))
     return rows

@@ -1,77 +1,73 @@
-"""Comparing the audit's packed answers with single ones. There is no I/O here."""
+"""The packs that the audit of one size has had back, and their sample. There is no I/O here."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from cargo_prefect.api.batches import RECORD_FEE
 from cargo_prefect.batch.answers import RESUMED, Answer, Policy, decode
+from cargo_prefect.batch.journal.audits import ComparedPack, Pair
 from cargo_prefect.batch.keys import row_key
-from cargo_prefect.batch.packing.statistics import SAMPLE_PER_PACK, PackScore
-
-_EXAMPLES, _EXAMPLE_CHARACTERS = 5, 500
-
-
-@dataclass
-class Comparison:
-    """How the sample's packed answers compare with its single ones."""
-
-    scores: list[PackScore] = field(default_factory=list)
-    sample: int = 0
-    agreed: int = 0
-    singles: list[Answer] = field(default_factory=list)
-    disagreements: list[list[str]] = field(default_factory=list)
-
-    @property
-    def price(self) -> float | None:
-        """Of a row that is asked alone, without the server route's fee."""
-        costs = [
-            each.credits - RECORD_FEE * (not each.chat) for each in self.singles if each.credits is not None
-        ]
-        return max(0.0, fmean(costs)) if costs else None
+from cargo_prefect.batch.packing.statistics import SAMPLE_PER_PACK
 
 
 class Wave:
-    """The packs that the audit of one size has had back, and the rows of each that are asked alone too."""
+    """One size's trials, by pack."""
 
     def __init__(self, trials: Iterable[Answer], policy: Policy) -> None:
         self._policy = policy
-        self.trials = [each for each in trials if each.status not in RESUMED and not policy.is_expired(each)]
-        packs: defaultdict[str | None, list[Answer]] = defaultdict(list)
-        for trial in self.trials:
-            packs[trial.pack].append(trial)
-        self.packs = len(packs)
-        self._largest = max(map(len, packs.values()), default=1)
-        self._usable = [[each for each in pack if each.status == "answered"] for pack in packs.values()]
-        # A pack with no usable answer is sampled too, which shows whether its rows fail alone as well.
-        self._sampled = [
-            _sample(usable or pack) for usable, pack in zip(self._usable, packs.values(), strict=True)
+        packs: defaultdict[str, list[Answer]] = defaultdict(list)
+        self.credits = 0.0
+        for trial in trials:
+            self.credits += sum(each.credits or 0 for each in trial.history())
+            if trial.status not in ("interrupted", "not_sent", "refused") and not policy.is_expired(trial):
+                packs[trial.pack or ""].append(trial)
+        usable = {name: [each for each in pack if each.status == "answered"] for name, pack in packs.items()}
+        self._usable = {name: answered for name, answered in usable.items() if answered}
+        # Those that failed before this call may have met an outage, so they are not held against the size.
+        failed = [
+            p for name, p in packs.items() if not usable[name] and p[0].answered_at >= policy.started_at
         ]
-        self.sample = [row_key(trial.key) for sampled in self._sampled for trial in sampled]
+        self.failed_packs = len(failed)
+        self.samples = [list(map(_row, _sample(pack))) for pack in self._usable.values()]
+        """For each pack that has usable answers, the rows that are asked alone too."""
+        self.rows_to_ask = [key for sample in self.samples for key in sample]
+        """Those, and a few of each failed pack, which show whether its rows fail alone as well."""
+        self.rows_to_ask += [_row(trial) for pack in failed for trial in _sample(pack)]
 
-    def compare(self, rows: Mapping[bytes, Answer], agree: Callable[[str, str], bool]) -> Comparison:
-        """Compare the sampled trials with the answers that their rows got alone."""
-        found = Comparison()
-        for usable, sampled in zip(self._usable, self._sampled, strict=True):
-            agreed = []
-            for trial in sampled if usable else ():
-                if single := self._single(rows.get(row_key(trial.key))):
-                    texts = [decode(trial.text) or "", decode(single.text) or ""]
-                    agreed.append(agree(*texts))
-                    found.singles.append(single)
-                    if not agreed[-1] and len(found.disagreements) < _EXAMPLES:
-                        found.disagreements.append(
-                            [single.key.hex(), *(t[:_EXAMPLE_CHARACTERS] for t in texts)]
-                        )
-            if agreed:
-                found.scores.append(PackScore(fmean(agreed), len(usable) / self._largest))
-                found.sample, found.agreed = found.sample + len(agreed), found.agreed + sum(agreed)
-        return found
+    def compare(self, rows: Mapping[bytes, Answer]) -> list[ComparedPack]:
+        """Pair the sampled trials with what their rows got alone, as far as they have been asked."""
+        compared = []
+        for name, usable in self._usable.items():
+            pairs = [
+                Pair(
+                    _row(trial).hex(),
+                    decode(trial.text) or "",
+                    decode(single.text) if single.status == "answered" else None,
+                )
+                for trial in _sample(usable)
+                if (single := self._single(trial, rows))
+            ]
+            if pairs:
+                compared.append(ComparedPack(name, usable[0].pack_size or len(usable), len(usable), pairs))
+        return compared
 
-    def _single(self, row: Answer | None) -> Answer | None:
-        alone = (each for each in (row.history() if row else ()) if each.pack is None)
-        return next((each for each in alone if self._policy.has_answer(each)), None)
+    def sample_costs(self, rows: Mapping[bytes, Answer]) -> tuple[float, float | None]:
+        """What the single answers cost, and the price of one without the server route's fee."""
+        singles = (self._single(trial, rows) for usable in self._usable.values() for trial in _sample(usable))
+        paid = [(each, each.credits) for each in singles if each and each.credits is not None]
+        prices = [cost - RECORD_FEE * (not each.chat) for each, cost in paid if each.status == "answered"]
+        return sum(cost for _, cost in paid), max(0.0, fmean(prices)) if prices else None
+
+    def _single(self, trial: Answer, rows: Mapping[bytes, Answer]) -> Answer | None:
+        """The row's newest outcome alone. A failure that its trial has replaced is stored as unused."""
+        history = row.history() if (row := rows.get(_row(trial))) else []
+        alone = (each for each in history if each.pack is None and not self._policy.is_expired(each))
+        return next((each for each in alone if each.status == "unused" or each.status not in RESUMED), None)
+
+
+def _row(trial: Answer) -> bytes:
+    return row_key(trial.key)
 
 
 def _sample(trials: list[Answer]) -> list[Answer]:

@@ -56,7 +56,7 @@ class CheckpointWriter:
                 "read_through": snapshot.read_through,
                 "definition": snapshot.definition and snapshot.definition.model_dump(mode="json"),
                 "runs": snapshot.runs,
-                "verdicts": snapshot.verdicts,
+                "audits": snapshot.audits,
             }
         )
         self._file.close()
@@ -79,10 +79,8 @@ class CheckpointReader:
             self._shift = shift if abs(shift) > CLOCK_MARGIN else 0.0  # Less is an error of reading.
             runs = [run | {"seen_at": run["seen_at"] + self._shift} for run in content["runs"]]
             definition = content["definition"] and Definition.model_validate(content["definition"])
-            verdicts = [
-                each | {"decided_at": each["decided_at"] + self._shift} for each in content["verdicts"]
-            ]
-            self.snapshot = Snapshot(definition, runs, content["read_through"], verdicts)
+            audits = [each | {"stored_at": each["stored_at"] + self._shift} for each in content["audits"]]
+            self.snapshot = Snapshot(definition, runs, content["read_through"], audits)
             self.builds_on: list[str] | None = content["builds_on"]
 
     def slices(self) -> Iterator[tuple[list[Answer], list[Link]]]:
