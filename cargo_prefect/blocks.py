@@ -47,7 +47,7 @@ class CargoAgent(Block):
         reply: Reply = tasks.ask(self.credentials, self.agent, text, **options)
         return reply
 
-    def run_batch(self, records: "Records", **options: Any) -> "BatchResult":
+    def run_batch(self, records: "Records | BatchResult", **options: Any) -> "BatchResult":
         """Run the `run_batch` task on this agent."""
         from cargo_prefect import tasks
 
@@ -61,7 +61,7 @@ class CargoAgent(Block):
         reply: Reply = await aio.ask(self.credentials, self.agent, text, **options)
         return reply
 
-    async def arun_batch(self, records: "Records", **options: Any) -> "BatchResult":
+    async def arun_batch(self, records: "Records | BatchResult", **options: Any) -> "BatchResult":
         """`run_batch`, for async flows."""
         from cargo_prefect.tasks import aio
 

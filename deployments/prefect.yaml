@@ -27,6 +27,12 @@ deployments:
     parameters: {leads: flows/examples/leads.csv}
 
   - <<: *common
+    name: nightly
+    entrypoint: flows/enrichment.py:enrichment
+    concurrency_limit: *one_at_a_time
+    schedules: [{cron: "0 3 * * *", timezone: UTC}]
+
+  - <<: *common
     name: every-15-minutes
     entrypoint: flows/heartbeat.py:heartbeat
     concurrency_limit: *one_at_a_time

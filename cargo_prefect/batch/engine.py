@@ -207,7 +207,7 @@ class Engine:
         group = partial(
             packer.group, prompts=prompts, size=size, is_last=scheduler.is_last(lane, len(prompts))
         )
-        candidates = Candidates(list(prompts), lane.route, lane.size, packer.size_for, group)
+        candidates = Candidates(list(prompts), lane.route, lane.size, size, packer.size_for, group)
         claim = await self._journal.do(
             self._worker.claim, candidates, room, self._caps(), self._context.client.now()
         )

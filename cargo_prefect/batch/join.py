@@ -46,7 +46,7 @@ def join_answers(
             status, value, error, paid = join.outcome(key, newest := stored.get(key))
             row[status_column], row[answer_column], row[error_column] = status, value, error
             row[credits_column], row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
-            if newest and (newest.older or newest.status == "unused"):
+            if newest and (newest.older or newest.is_unused):
                 row[credits_column] = join.credits_with_unused(newest, paid)
             if details:
                 _add_details(row, details, paid)

@@ -18,21 +18,23 @@ from cargo_prefect.cli.common import (
     run_with_client,
     schema_option,
 )
+from cargo_prefect.cli.tables import table_options, use_tables
 
 if TYPE_CHECKING:
     from cargo_prefect.batch.options import Progress
 
 
 @click.command()
-@click.argument("records", metavar="INPUT")
+@click.argument("records", metavar="[INPUT]", required=False)
 @click.option("--agent", required=True, help="The agent's name or uuid.")
 @click.option("--prompt", required=True, help="Text with {Column name} fields.")
 @click.option("--job", required=True, help="A prompt is paid for once within this name.")
 @click.option(
     "--to",
     metavar="OUTPUT",
-    help="A .csv, .tsv, .jsonl, .parquet or .xlsx path or URL. Required for a real run.",
+    help="A .csv, .tsv, .jsonl, .parquet or .xlsx path or URL. A real run needs it or --to-table.",
 )
+@table_options
 @schema_option
 @click.option("--via", type=click.Choice(["chat", "server"]), help="The route.  [default: chat]")
 @click.option("--pack", type=int, metavar="N", help="Up to N rows in each message, if an audit passes.")
@@ -46,6 +48,8 @@ if TYPE_CHECKING:
 @click.option("--settle", type=Duration(), help="How late a request may still land.  [default: 60s]")
 @click.option("--max-credits", type=float, help="A cap on this run.")
 @click.option("--max-job-credits", type=float, help="A cap on the job's lifetime.")
+@click.option("--budget", metavar="NAME", help="A cap that is shared by every job that names it.")
+@click.option("--budget-credits", type=float, help="That budget's size.")
 @click.option(
     "--on-agent-change",
     type=click.Choice(["stop", "reuse", "ask_again"]),
@@ -65,20 +69,26 @@ if TYPE_CHECKING:
 @click.option("--estimate", type=int, metavar="N", help="Answer only a sample of N, and project the rest.")
 @click.option("--encoding", help="Of the input.  [default: UTF-8]")
 @click.option("--column-prefix", help="Of the result columns.  [default: cargo_]")
+@click.option("--details", is_flag=True, help="Add each answer's sources, tokens and score.")
 @journal_options
 @credential_options
 def run(block: str | None, journal_block: str | None, estimate: int | None, **options: Any) -> None:
     """Run an agent over the records in INPUT. Run it again to resume; answers are not paid for twice."""
+    use_tables(options)
     if options["to"] is None and not (options["dry_run"] or estimate is not None):
         raise click.UsageError("Missing option '--to'.")
     from cargo_prefect.batch.estimate import estimate_batch
-    from cargo_prefect.batch.options import BatchRequest, Hooks, Packing
+    from cargo_prefect.batch.options import BatchRequest, Budget, Hooks, Packing
     from cargo_prefect.batch.runner import run_batch
 
     if (min_agreement := options.pop("min_agreement")) is not None:
         if options["pack"] is None:
             raise click.UsageError("--min-agreement needs --pack.")
         options["pack"] = Packing(options["pack"], min_agreement=min_agreement)
+    if ((credits := options.pop("budget_credits")) is None) != (options["budget"] is None):
+        raise click.UsageError("--budget and --budget-credits go together.")
+    if credits is not None:
+        options["budget"] = Budget(options["budget"], credits=credits)
     options["output_schema"] = read_schema(options["output_schema"])
     options["journal"] = journal_location(options["journal"], journal_block)
     request = BatchRequest(**{name: value for name, value in options.items() if value is not None})
@@ -103,7 +113,8 @@ def run(block: str | None, journal_block: str | None, estimate: int | None, **op
         click.echo(f"{printable(prompt)}\n---")
     _show_causes(result)
     _show_disagreements(result)
-    click.echo(result.summary() + (f" Wrote {result.output}." if result.output else ""))
+    changed = "" if result.written is None else f"{result.written:,} rows of "
+    click.echo(result.summary() + (f" Wrote {changed}{result.output}." if result.output else ""))
     return None
 
 

@@ -123,6 +123,7 @@ def _summary(result: BatchResult) -> str:
     if result.stopped == "cancelled":  # Its rows were never joined to their answers.
         del facts["Reused"]
         return page(top, table(list(facts), [list(facts.values())]))
+    facts |= {} if result.written is None else {"Rows written": f"{result.written:,}"}
     facts["Time"] = markup.duration(result.seconds)
     causes = [(f"{rows:,}", cause) for cause, rows in result.causes.items()]
     if others := result.failed - sum(result.causes.values()):
@@ -142,7 +143,7 @@ def _packing(result: BatchResult) -> str:
     facts, audit = {"Rows a message": f"{result.pack_size:,}"}, result.audit
     if audit:
         facts |= {
-            "Audit": f"{'Passed' if audit.passed else 'Refused'} {audit.size}",
+            "Audit": f"{'Passed' if audit.passed else 'Did not pass'} {audit.size}",
             "Agreement": f"{audit.agreement:.1%} of {audit.sample:,}",
             "At least (95%)": f"{audit.bound:.1%}",
             "Audit's credits": credits(audit.credits),

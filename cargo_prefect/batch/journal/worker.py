@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import socket
 import time
 import uuid
@@ -24,6 +25,7 @@ from cargo_prefect.batch.options import CLOCK_MARGIN, Via
 
 BEAT_SECONDS = 0.5
 
+_SPARE_KEYS = 20
 _IS_CLAIMED = attempts.c.phase == Phase.CLAIMED.value
 
 
@@ -37,6 +39,8 @@ class Candidates(NamedTuple):
     keys: Sequence[bytes]
     route: Via
     size: int
+    rows: int
+    """How many go in each message, which is fewer while packs are failing."""
     size_for: Callable[[Answer | None], int]
     """The size that a key's outcomes allow. Another worker may have asked it in a pack meanwhile."""
     group: Callable[[list[bytes]], list[list[bytes]]]
@@ -198,33 +202,17 @@ class Worker:
     def claim(self, candidates: Candidates, room: int, caps: Mapping[Limit, float], now: float) -> Claim:
         """Make up to `room` messages of keys that nobody has answered or taken, as far as caps allow."""
         claim, name = Claim(), f"{self.identity.id}-{uuid.uuid4().hex[:12]}"
-        keys, route, size, size_for, group = candidates
+        route, ramp = candidates.route, self._ramps[candidates.rows]
         with self._locked() as (connection, _):
             if self._unfinished_claim:  # It may have been committed just as the connection broke.
                 self.job.delete_attempts(connection, attempts.c.id.startswith(self._unfinished_claim))
             self._unfinished_claim = name
-            holders = {row.key: row.stuck for row in by_keys(connection, self._holders, keys)}
-            stored = self.job.read_answers(connection, keys)
-            standing = self.answers.with_reused(connection, keys, stored)
-            free: list[bytes] = []
-            for key in keys:
-                if key in holders:
-                    (claim.stuck if holders[key] else claim.busy).append(key)
-                elif not self._policy.needs_sending(earlier := standing.get(key)):
-                    claim.done.append(key)
-                else:
-                    (free if size_for(earlier) >= size else claim.busy).append(key)
-            messages = group(free)[:room]
-            ramp = self._ramps[max(map(len, messages), default=1).bit_length()]
+            demand = None
             if caps:
-                mine, scope, job = self._spending(connection)
-                counted: dict[Limit, Spend] = {"max_credits": scope, "max_job_credits": job, "budget": mine}
-                every = [Cap(name, credits, counted[name]) for name, credits in caps.items()]
-                allowed, claim.limit = allowance(every, mine, job, ramp)
-                if "budget" in caps and messages:
-                    otherwise, _ = allowance([cap for cap in every if cap.name != "budget"], mine, job, ramp)
-                    claim.demand = Demand.of(mine, job, min(otherwise, len(messages)))
-                messages = messages[: int(allowed)]
+                queued = math.ceil(len(candidates.keys) / candidates.rows)
+                room, claim.limit, demand = self._allowed(connection, caps, room, queued, ramp)
+            free, stored = self._sort_out(connection, candidates, room * candidates.rows, claim)
+            messages, claim.demand = candidates.group(free)[:room], demand if free else None
             claim.attempts = [
                 Attempt.of(f"{name}-{number}", route, its_messages, self.identity, now)
                 for number, its_messages in enumerate(_by_attempt(messages, route))
@@ -284,6 +272,42 @@ class Worker:
         self._may_have_inherited = True
         taking = attempts.update().where(self._in_job, theirs).values(owner=self.identity.id, stuck=False)
         return dict.fromkeys(connection.scalars(taking.returning(attempts.c.id)), max(0.0, now - last_send))
+
+    def _allowed(
+        self, connection: sa.Connection, caps: Mapping[Limit, float], room: int, queued: int, ramp: Ramp
+    ) -> tuple[int, Limit | None, Demand | None]:
+        """How many messages the caps allow now, the cap that was reached, and the demand on a shared budget."""
+        mine, scope, job = self._spending(connection)
+        counted: dict[Limit, Spend] = {"max_credits": scope, "max_job_credits": job, "budget": mine}
+        every = [Cap(name, credits, counted[name]) for name, credits in caps.items()]
+        allowed, limit = allowance(every, mine, job, ramp)
+        demand = None
+        if "budget" in caps:
+            otherwise, _ = allowance([cap for cap in every if cap.name != "budget"], mine, job, ramp)
+            demand = Demand.of(mine, job, min(otherwise, room, queued))
+        return min(room, int(allowed)), limit, demand
+
+    def _sort_out(
+        self, connection: sa.Connection, candidates: Candidates, wanted: int, claim: Claim
+    ) -> tuple[list[bytes], dict[bytes, Answer]]:
+        """Go through the keys until more than `wanted` are free. Returns those, and their stored outcomes."""
+        free: list[bytes] = []
+        stored: dict[bytes, Answer] = {}
+        for start in range(0, len(candidates.keys), step := wanted + _SPARE_KEYS):
+            keys = candidates.keys[start : start + step]
+            holders = {row.key: row.stuck for row in by_keys(connection, self._holders, keys)}
+            stored |= (own := self.job.read_answers(connection, keys))
+            standing = self.answers.with_reused(connection, keys, own)
+            for key in keys:
+                if key in holders:
+                    (claim.stuck if holders[key] else claim.busy).append(key)
+                elif not self._policy.needs_sending(earlier := standing.get(key)):
+                    claim.done.append(key)
+                else:
+                    (free if candidates.size_for(earlier) >= candidates.size else claim.busy).append(key)
+            if len(free) > wanted:
+                break
+        return free, stored
 
     def _spending(self, connection: sa.Connection) -> tuple[Spend, Spend, Spend]:
         """This run's spending, its scope's, and the job's."""
@@ -359,7 +383,7 @@ class Worker:
         if (
             earlier.answered_at > sent_at - CLOCK_MARGIN
             and entry.text is None
-            and entry.status != "unused"
+            and not entry.is_unused
             and self._policy.is_valid(earlier)
         ):
             return earlier

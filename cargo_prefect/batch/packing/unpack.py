@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from cargo_prefect.batch.answers import Stored
 from cargo_prefect.batch.attempt import Attempt, Outcome
-from cargo_prefect.batch.keys import is_trial, item_ids
+from cargo_prefect.batch.keys import item_ids
 from cargo_prefect.chat.pack import read_reply
 
 Judge = Callable[[str], str | None]
@@ -22,18 +21,16 @@ def unpack(attempt: Attempt, outcomes: list[Outcome], judge: Judge, timeout_erro
         # A pack's sources and score are not those of any one row.
         tokens = (outcome.details or {}).get("tokens")
         each = each._replace(details={"tokens": round(tokens / len(keys))} if tokens else None)
-        # A row is asked again in a smaller pack, but a trial is not.
-        unused: Stored = "error" if is_trial(keys[0]) else "unused"
         if outcome.status == "answered":
-            rows += _items(keys, outcome.text or "", each, unused, judge)
+            rows += _items(keys, outcome.text or "", each, judge)
         elif outcome.status == "error" or outcome.error == timeout_error:
-            rows += [each._replace(status=unused, pack_failed=True)] * len(keys)
+            rows += [each._replace(status="unused", pack_failed=True)] * len(keys)
         else:
             rows += [each] * len(keys)
     return rows
 
 
-def _items(keys: list[bytes], text: str, each: Outcome, unused: Stored, judge: Judge) -> list[Outcome]:
+def _items(keys: list[bytes], text: str, each: Outcome, judge: Judge) -> list[Outcome]:
     reply = read_reply(text)
     each = each._replace(pack_failed=not reply.is_whole)
     rows = []
@@ -46,5 +43,5 @@ def _items(keys: list[bytes], text: str, each: Outcome, unused: Stored, judge: J
             error = "Its pack's reply had no answer for it."
         else:
             error = "Its pack's reply was cut off, or was not JSON."
-        rows.append(each._replace(status=unused if error else "answered", text=answer, error=error))
+        rows.append(each._replace(status="unused" if error else "answered", text=answer, error=error))
     return rows
