@@ -27,7 +27,7 @@ conformance: .venv/.dev
 	conformance/run $(RECORDING)
 
 chaos: .venv/.dev
-	CARGO_PREFECT_CHAOS=long $(BIN)/pytest -n 6 -rP --timeout 3600 tests/batch/test_chaos.py
+	CARGO_PREFECT_CHAOS=long $(BIN)/pytest -n 6 -rP --timeout 3600 tests/batch/test_chaos.py tests/pipelines/test_enrichment.py
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -32,7 +32,7 @@ def enrichment(
 
     Args:
         database: Name of a Secret block that holds the database's URL. Without it, an example in SQLite.
-        table: It has the columns id, title, company and message, and the text columns intent, brief and opener.
+        table: It has the columns id, title, company and message, and for the answers intent, brief, opener.
         specs: The folder with classifier.yaml, researcher.yaml and writer.yaml.
         credentials: Name of the Cargo Credentials block.
         job: Starts the names of the three jobs and of their budget.

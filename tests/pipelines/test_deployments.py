@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.xdist_group("deployments"), pytest.mark.timeout(600)]
 
 PATIENCE = 180
 RESEARCH, NIGHTLY = "account-research/weekly", "lead-classification/nightly"
-MONITOR = "account-monitor/every-15-minutes"
+MONITOR, ENRICHMENT = "account-monitor/every-15-minutes", "lead-enrichment/nightly"
 
 
 def forked(command):
@@ -99,7 +99,7 @@ def site(tmp_path_factory, prefect_server):
 
 
 def timetable(site):
-    deployments = {name: site.deployment(name) for name in (RESEARCH, NIGHTLY, MONITOR)}
+    deployments = {name: site.deployment(name) for name in TIMETABLE}
     return {
         name: (
             [s["schedule"]["cron"] for s in d["schedules"] if s["active"]],
@@ -109,7 +109,12 @@ def timetable(site):
     }
 
 
-TIMETABLE = {RESEARCH: (["0 6 * * 1"], 1), NIGHTLY: (["0 2 * * *"], 1), MONITOR: (["*/15 * * * *"], 1)}
+TIMETABLE = {
+    RESEARCH: (["0 6 * * 1"], 1),
+    NIGHTLY: (["0 2 * * *"], 1),
+    MONITOR: (["*/15 * * * *"], 1),
+    ENRICHMENT: (["0 3 * * *"], 1),
+}
 
 
 def test_each_pipeline_has_its_schedule_and_no_overlap(site):

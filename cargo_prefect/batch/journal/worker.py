@@ -276,7 +276,7 @@ class Worker:
     def _allowed(
         self, connection: sa.Connection, caps: Mapping[Limit, float], room: int, queued: int, ramp: Ramp
     ) -> tuple[int, Limit | None, Demand | None]:
-        """How many messages the caps allow now, the cap that was reached, and the demand on a shared budget."""
+        """How many messages the caps allow now, the cap that was reached, and the demand on a budget."""
         mine, scope, job = self._spending(connection)
         counted: dict[Limit, Spend] = {"max_credits": scope, "max_job_credits": job, "budget": mine}
         every = [Cap(name, credits, counted[name]) for name, credits in caps.items()]

@@ -1,0 +1,201 @@
+"""Steps that read each other's results, rows that are skipped, and what a result gives."""
+
+import json
+import pickle
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from cargo_prefect import InputError
+from cargo_prefect.chat.send import send_once
+from cargo_prefect.chat.wait import wait_for_reply
+from cargo_prefect.emulator import Answer, Quirks, default_answer
+from tests.support import billed, companies, read_csv
+
+pytestmark = pytest.mark.anyio
+
+
+class Fit(BaseModel):
+    tier: Literal["A", "B"]
+    reason: str = Field(serialization_alias="why")
+    size: int = 0
+
+
+def answer(question):
+    """Company 0 fails, company 1 is invalid, and of the others the even ones are of tier A."""
+    if not question.prompt.startswith("Score"):
+        return None
+    number = int(question.prompt.split()[-1])
+    fit = {"tier": "AB"[number % 2], "reason": f"<b>{number}</b>", "size": number}
+    return {0: Answer(error="Overloaded"), 1: "No idea"}.get(number, fit)
+
+
+@pytest.fixture
+async def fit(run, cargo):
+    cargo.configure(responder=answer)
+    return await run(companies(6), output_schema=Fit, column_prefix="fit_", max_failure_rate=1)
+
+
+def statuses(result):
+    return [row[f"{result.column_prefix}status"] for row in result.rows()]
+
+
+def opened(cargo):
+    return sorted(prompt for prompt in billed(cargo).elements() if not prompt.startswith("Score"))
+
+
+async def test_a_chain_ends_in_one_flat_table_with_every_row(run, cargo, fit, via, tmp_path):
+    step = {
+        "prompt": "Open {Company}: {fit_answer.why}",
+        "job": "open",
+        "via": via,
+        "to": tmp_path / "out.csv",
+    }
+    for sent in (2, 0):
+        result = await run(fit, where=lambda row: row["fit_answer"]["tier"] == "A", **step)
+        assert (result.sent, result.total, result.counts["skipped"]) == (sent, 6, 4)
+
+    asked = ["Open Company 2: <b>2</b>", "Open Company 4: <b>4</b>"]
+    assert opened(cargo) == asked
+    columns = ("fit_status", "fit_answer.tier", "cargo_status", "cargo_answer", "cargo_error")
+    assert [tuple(map(row.get, columns)) for row in read_csv(tmp_path / "out.csv")] == [
+        ("error", "", "skipped", "", "It has no fit_answer."),
+        ("invalid", "", "skipped", "", "It has no fit_answer."),
+        ("success", "A", "success", default_answer(asked[0]), ""),
+        ("success", "B", "skipped", "", ""),
+        ("success", "A", "success", default_answer(asked[1]), ""),
+        ("success", "B", "skipped", "", ""),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "skipped"),
+    [
+        ("Open {Company}", 0),
+        ("Open {Company}: {FIT_answer.Tier}", 2),
+        ("Open {fit_answer}", 2),
+        (lambda row: f"Open {row['Company']}", 0),
+        (lambda row: f"Open {row['Company']}: {row.get('fit_answer')}", 2),
+        (lambda row: f"Open {row['fit_answer']['why']}", 2),
+        (lambda row: f"Open {json.dumps(row)}", 2),
+    ],
+)
+async def test_only_a_prompt_that_needs_a_missing_answer_is_skipped(run, cargo, fit, prompt, skipped):
+    result = await run(fit, prompt=prompt, job="open")
+
+    assert statuses(result) == ["skipped"] * skipped + ["success"] * (6 - skipped)
+    assert len(opened(cargo)) == 6 - skipped
+    assert not any(text.endswith(": ") for text in opened(cargo))
+
+
+async def test_a_third_step_sees_both_earlier_ones(run, fit):
+    second = await run(
+        fit, prompt="Two {Company}", job="b", column_prefix="b_", where=lambda r: r["fit_answer"]["size"] > 3
+    )
+    either = await run(
+        second, prompt="Three {fit_answer.why}", job="c", where=lambda row: row["b_answer"] is None
+    )
+    looks_in = await run(second, prompt="Three {Company}", job="d", where=lambda row: row["b_answer"].strip())
+
+    assert statuses(either) == ["skipped"] * 2 + ["success"] * 2 + ["skipped"] * 2
+    assert statuses(looks_in) == ["skipped"] * 4 + ["success"] * 2
+
+
+async def test_an_edit_of_a_later_step_is_noticed_and_can_be_reused(run, fit):
+    await run(fit, prompt="Open {fit_answer.why}", job="open")
+    with pytest.raises(InputError, match="would pay again for 4 answers"):
+        await run(fit, prompt="Greet {fit_answer.why}", job="open")
+    assert (await run(fit, prompt="Greet {fit_answer.why}", job="open", on_prompt_change="reuse")).sent == 0
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+async def test_a_failed_later_step_leaves_its_output_but_a_narrower_one_replaces_it(
+    run, stopped, cargo, fit, tmp_path, name
+):
+    step = {"prompt": "Open {fit_answer.why}", "to": tmp_path / name}
+    await run(fit, job="open", **step)
+    cargo.configure(responder=lambda question: Answer(error="Down"))
+    await stopped(fit, "was left as it was", job="again", **step)
+
+    assert (await run(fit, job="open", where=lambda row: False, **step)).output
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"column_prefix": "fit_"}, "already has a column 'fit_status'"),
+        ({"prompt": "{fit_answer.wyh}"}, "matches no column.*fit_answer.why"),
+        (
+            {"where": lambda row: row["fit_anwser"]},
+            "At row 3: The `where` function raised KeyError at line .*fit_answer",
+        ),
+        ({"where": "tier = 'A'"}, "`where` must be a function"),
+    ],
+    ids=["prefix", "field", "where raises", "where is text"],
+)
+async def test_a_bad_step_is_refused_before_spending(run, cargo, fit, options, words):
+    with pytest.raises(InputError, match=words):
+        await run(fit, **{"job": "open", "prompt": "Open {Company}"} | options)
+    assert not opened(cargo)
+
+
+async def test_where_keeps_the_order_of_a_long_input_and_needs_no_prompt_for_what_it_refuses(run):
+    rows = [
+        {"n": number, "Company": f"Company {number}" if number % 1500 == 1499 else ""}
+        for number in range(4600)
+    ]
+    options = {"prompt": "{Company}", "where": lambda row: row["Company"]}
+    dry, result = await run(rows, dry_run=True, **options), await run(rows, **options)
+
+    assert "4,600 rows (4,597 skipped), 3 new prompts" in dry.summary()
+    assert [row["n"] for row in result.rows()] == list(range(4600))
+    assert [(row["n"], text) for row, text in result.answers()] == [
+        (number, default_answer(f"Company {number}")) for number in (1499, 2999, 4499)
+    ]
+
+
+async def test_a_result_gives_models_frames_and_the_jobs_cost(run, cargo, fit):
+    later = await run(
+        companies(8), output_schema=Fit, where=lambda row: row["Company"] != "Company 3", max_failure_rate=1
+    )
+
+    assert [(row["Company"], fit) for row, fit in later.answers()] == [
+        (f"Company {n}", Fit(tier="AB"[n % 2], reason=f"<b>{n}</b>", size=n)) for n in (2, 4, 5, 6, 7)
+    ]
+    assert later.credits < later.job_credits == pytest.approx(cargo.spent())
+    assert str(fit.to_pandas()["fit_answer.size"].dtype) == "Int64"
+    assert fit.to_pandas()["fit_answer.size"].dropna().tolist() == [2, 3, 4, 5]
+    assert fit.to_polars()["fit_answer.size"].to_list() == [None, None, 2, 3, 4, 5]
+
+
+async def test_a_stored_result_has_no_rows_and_says_so(run, fit):
+    with pytest.raises(InputError, match="has only counts"):
+        await run(pickle.loads(pickle.dumps(fit)), job="open")
+
+
+async def test_results_and_replies_show_in_a_notebook_as_text(client, fit):
+    handle = await send_once(client, "Scorer", "Score Company 2", output_schema=Fit)
+    reply = await wait_for_reply(client, handle, output_schema=Fit)
+
+    for page in (fit._repr_html_(), reply._repr_html_()):
+        assert "<td>&lt;b&gt;2&lt;/b&gt;</td>" in page
+    assert "<td>Overloaded</td>" in fit._repr_html_()
+
+
+async def test_details_are_kept_with_each_answer_and_reach_other_workers(run, cargo, tmp_path):
+    cargo.configure(quirks=Quirks())
+    cargo.add_agent(
+        "Judged",
+        capabilities=[{"slug": "webSearch", "config": {}}],
+        evaluator={"rubric": "Good?", "threshold": 0.5},
+    )
+    plain = await run(companies(2), agent="Judged")
+    result = await run(companies(2), agent="Judged", details=True, journal=tmp_path / "empty.db")
+
+    assert "cargo_tokens" not in next(plain.rows())
+    assert result.sent == 0
+    for row in result.rows():
+        assert row["cargo_sources"][0].startswith("https://")
+        assert row["cargo_tokens"] > 10
+        assert 0 <= row["cargo_score"] <= 1
