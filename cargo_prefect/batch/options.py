@@ -6,13 +6,13 @@ import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import Any, Literal, Protocol, get_args
+from typing import Any, Generic, Literal, Protocol, get_args
 
 from cargo_prefect.api.agents import AgentRef
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.chat.handle import digest
-from cargo_prefect.chat.schema import SchemaLike
+from cargo_prefect.chat.schema import AnswerT, SchemaOf
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT
 from cargo_prefect.records import Records, Table
 
@@ -82,13 +82,13 @@ class Budget:
 
 
 @dataclass(repr=False)
-class BatchRequest:
+class BatchRequest(Generic[AnswerT]):
     agent: AgentRef
     records: Records | EarlierResult
     _: KW_ONLY
     prompt: str | Callable[[Mapping[str, Any]], str]
     job: str
-    output_schema: SchemaLike | None = None
+    output_schema: SchemaOf[AnswerT] | None = None
     to: str | os.PathLike[str] | Table | None = None
     where: Callable[[Mapping[str, Any]], Any] | None = None
     details: bool = False

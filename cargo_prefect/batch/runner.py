@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any
 
 from cargo_prefect.api.batches import RECORD_FEE
 from cargo_prefect.api.client import CargoClient
@@ -17,11 +16,14 @@ from cargo_prefect.batch.options import BatchRequest, Hooks, scope_digest
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.session import Session, open_session
 from cargo_prefect.batch.tally import Totals
+from cargo_prefect.chat.schema import AnswerT
 
 _SHOWN_PROMPTS = 5
 
 
-async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | None = None) -> BatchResult:
+async def run_batch(
+    client: CargoClient, request: BatchRequest[AnswerT], hooks: Hooks | None = None
+) -> BatchResult[AnswerT]:
     """Get an answer for each row that lacks one, and write all rows to the output.
 
     Raises:
@@ -31,7 +33,7 @@ async def run_batch(client: CargoClient, request: BatchRequest, hooks: Hooks | N
     started = time.monotonic()
     async with open_session(client, request, hooks or Hooks()) as session:
         intake, agent = session.intake, session.agent
-        result: BatchResult[Any] = BatchResult(
+        result: BatchResult[AnswerT] = BatchResult(
             job=request.job,
             agent_name=agent.name,
             agent_url=agent.url,

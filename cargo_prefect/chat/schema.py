@@ -17,10 +17,12 @@ from cargo_prefect.chat.closed_schema import ClosedSchema, reopened, unwrapped, 
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.json_text import only_json_value
 
-AnswerT = TypeVar("AnswerT", default=Any)
+AnswerT = TypeVar("AnswerT", bound=BaseModel, default=Any)
 """The user's model of an answer."""
 
 SchemaLike = type[BaseModel] | Mapping[str, Any]
+SchemaOf = type[AnswerT] | Mapping[str, Any]
+"""A `SchemaLike` from which a type checker learns the answer's type."""
 
 _MAX_NODES = 20_000
 # Keywords whose values are data, and those whose keys are names: neither can hold a `$ref` of their own.

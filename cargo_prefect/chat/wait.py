@@ -28,7 +28,7 @@ from cargo_prefect.api.transport import means_out_of_credits
 from cargo_prefect.chat.chat_names import check_chat_name, is_check_due
 from cargo_prefect.chat.handle import MessageHandle, first_reply, pair_replies
 from cargo_prefect.chat.release_check import check_answering_release
-from cargo_prefect.chat.schema import AnswerT, OutputSchema, SchemaLike
+from cargo_prefect.chat.schema import AnswerT, OutputSchema, SchemaOf
 
 T = TypeVar("T")
 
@@ -132,8 +132,8 @@ async def wait_for_reply(
     handle: MessageHandle,
     *,
     timeout: float = DEFAULT_TIMEOUT,
-    output_schema: SchemaLike | None = None,
-) -> Reply:
+    output_schema: SchemaOf[AnswerT] | None = None,
+) -> Reply[AnswerT]:
     """Poll until the reply is finished. After a timeout it goes on, and can be waited for again."""
     source = handle.output_schema if output_schema is None else output_schema
     schema = None if source is None else OutputSchema(source)

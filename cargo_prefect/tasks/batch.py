@@ -20,6 +20,7 @@ from cargo_prefect.batch.estimate import Estimate
 from cargo_prefect.batch.jobs import cancel_abandoned
 from cargo_prefect.batch.options import BatchRequest, Hooks
 from cargo_prefect.batch.result import BatchResult
+from cargo_prefect.chat.schema import AnswerT
 from cargo_prefect.reporting.batches import BatchReport
 from cargo_prefect.tasks.scope import TaskScope, task_scope
 from cargo_prefect.tasks.slots import holding_slots
@@ -33,40 +34,34 @@ _finished_calls: set[tuple[str, int, str]] = set()
 
 
 @dataclass(repr=False)
-class _Request(BatchRequest):
+class _Request(BatchRequest[AnswerT]):
     _: KW_ONLY
     concurrency_limit: str | None = None
 
 
 @dataclass(repr=False)
-class _EstimateRequest(_Request):
+class _EstimateRequest(_Request[Any]):
     _: KW_ONLY
     sample: int = 20
 
 
-def _arguments_of(
-    request: Callable[P, Q],
-) -> Callable[
-    [Callable[[CargoClient, Q], Coroutine[Any, Any, R]]],
-    Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]],
-]:
-    """Give a function the request's fields as its parameters, so that they are written only once."""
+def _with_fields_of(
+    request: Callable[P, Q], function: Callable[[CargoClient, Q], Coroutine[Any, Any, R]]
+) -> Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]]:
+    """`function`, made public with the request's fields as its parameters, so that they are written once."""
 
-    def decorate(function: Callable[[CargoClient, Q], Coroutine[Any, Any, R]]) -> Any:
-        @functools.wraps(function)
-        async def call(client: CargoClient, /, *args: P.args, **kwargs: P.kwargs) -> R:
-            return await function(client, request(*args, **kwargs))
+    @functools.wraps(function)
+    async def call(client: CargoClient, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await function(client, request(*args, **kwargs))
 
-        signature = inspect.signature(function)
-        parameters = [signature.parameters["client"], *inspect.signature(request).parameters.values()]
-        call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        return call
-
-    return decorate
+    signature = inspect.signature(function)
+    parameters = [signature.parameters["client"], *inspect.signature(request).parameters.values()]
+    call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    call.__name__ = call.__name__.removeprefix("_")
+    return call
 
 
-@_arguments_of(_Request)
-async def run_batch(client: CargoClient, request: _Request) -> BatchResult:
+async def _run_batch(client: CargoClient, request: _Request[AnswerT]) -> BatchResult[AnswerT]:
     """Run an agent over many records, paying for each prompt once within `job`.
 
     ```python
@@ -85,8 +80,7 @@ async def run_batch(client: CargoClient, request: _Request) -> BatchResult:
     return result
 
 
-@_arguments_of(_EstimateRequest)
-async def estimate_batch(client: CargoClient, request: _EstimateRequest) -> Estimate:
+async def _estimate_batch(client: CargoClient, request: _EstimateRequest) -> Estimate:
     """Answer a sample of the new rows, keep those answers, and project credits and time for the rest.
 
     ```python
@@ -99,6 +93,10 @@ async def estimate_batch(client: CargoClient, request: _EstimateRequest) -> Esti
     report.estimated(estimate)
     get_run_logger().info("%s", estimate.summary())
     return estimate
+
+
+run_batch = _with_fields_of(_Request, _run_batch)
+estimate_batch = _with_fields_of(_EstimateRequest, _estimate_batch)
 
 
 @contextlib.asynccontextmanager

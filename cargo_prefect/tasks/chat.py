@@ -19,7 +19,7 @@ from cargo_prefect.api.errors import (
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.chat import wait
 from cargo_prefect.chat.handle import MessageHandle, digest, pair_replies
-from cargo_prefect.chat.schema import SchemaLike
+from cargo_prefect.chat.schema import AnswerT, SchemaLike, SchemaOf
 from cargo_prefect.chat.send import send_once
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT, Reply
 from cargo_prefect.reporting.replies import tally_for
@@ -93,8 +93,8 @@ async def wait_for_reply(
     handle: MessageHandle,
     *,
     timeout: float = DEFAULT_TIMEOUT,
-    output_schema: SchemaLike | None = None,
-) -> Reply:
+    output_schema: SchemaOf[AnswerT] | None = None,
+) -> Reply[AnswerT]:
     """Poll until the agent has answered. Pass the Pydantic model again to get `data` as an instance of it.
 
     ```python
@@ -122,14 +122,14 @@ async def ask(
     text: str,
     *,
     chat: str | None = None,
-    output_schema: SchemaLike | None = None,
+    output_schema: SchemaOf[AnswerT] | None = None,
     idempotency_key: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     harness: HarnessLike | None = None,
     settle: float = SETTLE,
     allow_heartbeat: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
-) -> Reply:
+) -> Reply[AnswerT]:
     """Send a message once, and wait for its answer.
 
     ```python

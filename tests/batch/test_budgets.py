@@ -134,9 +134,18 @@ async def test_jobs_shows_and_resets_it_and_forgetting_gives_nothing_back(spend,
     await spend("a", 30)
     await forget_job(client, "a")
     assert (await spend("b", 1)).stopped == "cap"
-    assert (
-        await command("january")
-    ).output.split() == ["Budget", "'january':", "30", "of", "30", "credits", "are", "spent.", "30", "a"]
+    assert (await command("january")).output.split() == [
+        "Budget",
+        "'january':",
+        "30",
+        "of",
+        "30",
+        "credits",
+        "are",
+        "spent.",
+        "30",
+        "a",
+    ]
     assert (await command("january", "--reset")).exit_code == 1
     assert (await command("jan")).exit_code == 2
     assert (await command("january", "--reset", "--yes")).exit_code == 0

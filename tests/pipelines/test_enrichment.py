@@ -63,8 +63,8 @@ def test_killed_in_each_step_and_rerun_on_an_empty_disk(cargo, cargo_emulator, p
     with engine.begin() as connection:
         connection.exec_driver_sql(
             "CREATE TABLE leads AS SELECT n AS id, 'Lead ' || n AS title, 'Firm ' || n AS company, "
-            "(ARRAY['A quote?', 'Hello'])[1 + mod(n, 2)] AS message, NULL::text AS intent, NULL::text AS brief, "
-            f"NULL::text AS opener FROM generate_series(1, {ROWS}) AS n"
+            "(ARRAY['A quote?', 'Hello'])[1 + mod(n, 2)] AS message, NULL::text AS intent, "
+            f"NULL::text AS brief, NULL::text AS opener FROM generate_series(1, {ROWS}) AS n"
         )
     Secret(value=postgres).save(block := f"leads-{uuid.uuid4().hex}")
 
