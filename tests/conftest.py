@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,17 @@ async def client(cargo_emulator):
 
     async with CargoClient(cargo_emulator.token, cargo_emulator.url) as client:
         yield client
+
+
+@pytest.fixture
+def postgres():
+    """The URL of a new, empty database on the server that CARGO_PREFECT_TEST_POSTGRES names."""
+    if not (server := os.environ.get("CARGO_PREFECT_TEST_POSTGRES")):
+        pytest.skip("CARGO_PREFECT_TEST_POSTGRES is not set")
+    import psycopg
+
+    name = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(server, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+        yield f"{server.rsplit('/', 1)[0]}/{name}"
+        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")

@@ -4,7 +4,6 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -86,20 +85,6 @@ def worker(tmp_path, quick):
             return process
 
         yield worker
-
-
-@pytest.fixture
-def postgres():
-    """The URL of a new, empty database on the server that CARGO_PREFECT_TEST_POSTGRES names."""
-    if not (server := os.environ.get("CARGO_PREFECT_TEST_POSTGRES")):
-        pytest.skip("CARGO_PREFECT_TEST_POSTGRES is not set")
-    import psycopg
-
-    name = f"test_{uuid.uuid4().hex}"
-    with psycopg.connect(server, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
-        yield f"{server.rsplit('/', 1)[0]}/{name}"
-        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
