@@ -1,4 +1,4 @@
-"""Reads what already has types: mappings, pandas and Polars frames, and Parquet."""
+"""Reads what already has types: mappings, pandas and Polars frames, Arrow streams and Parquet."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -35,10 +35,10 @@ def read_frame(frame: Any, reading: Reading) -> Numbered:
         if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
             frame = frame.reset_index(level=named)
         columns = [_pandas_cells(column) for _, column in frame.items()]
-        return _table(frame.columns, zip(*columns, strict=True), reading)
+        return read_tuples(frame.columns, zip(*columns, strict=True), reading)
     frame = frame.lazy().collect()
     narrow = [column.cast(str).cast(float) for column in frame if str(column.dtype) == "Float32"]
-    return _table(frame.columns, frame.with_columns(narrow).iter_rows(), reading)
+    return read_tuples(frame.columns, frame.with_columns(narrow).iter_rows(), reading)
 
 
 def _pandas_cells(column: Any) -> Iterable[Any]:
@@ -52,7 +52,35 @@ def _pandas_cells(column: Any) -> Iterable[Any]:
 
 def read_parquet(path: str, reading: Reading) -> Numbered:
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    with open(path, "rb") as stream:
+        try:
+            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+            yield from read_tuples(file.schema_arrow.names, _arrow_rows(arrow, batches), reading)
+        except (arrow.ArrowException, OSError, UnicodeError):
+            raise InputError(f"Cannot read {reading.name}: it is empty, damaged, or not Parquet.") from None
 
+
+def is_arrow(records: object) -> bool:
+    """Whether to read the object as an Arrow stream. Frames are streams too, but need no pyarrow."""
+    return hasattr(type(records), "__arrow_c_stream__") and not is_frame(records)
+
+
+def read_arrow(records: Any, reading: Reading) -> Numbered:
+    arrow = import_extra("pyarrow", "parquet", "An Arrow stream")
+    try:
+        with arrow.RecordBatchReader.from_stream(records) as batches:
+            yield from read_tuples(batches.schema.names, _arrow_rows(arrow, batches), reading)
+    except InputError:
+        raise
+    except Exception as error:  # Each producer has its own errors, and they can quote a record.
+        raise InputError(
+            f"Cannot read the {type(records).__name__} as an Arrow stream of rows ({type(error).__name__}). "
+            "Read it with pyarrow.table() to see why."
+        ) from None
+
+
+def _arrow_rows(arrow: Any, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     def cells(column: Any) -> Any:
         if column.type == arrow.float32():  # Widening would turn 0.1 into 0.10000000149.
             column = column.cast(arrow.string()).cast(arrow.float64())
@@ -64,19 +92,13 @@ def read_parquet(path: str, reading: Reading) -> Numbered:
         except (ValueError, OverflowError):  # Finer or later than Python's dates and times go.
             return column.cast(arrow.string()).to_pylist()
 
-    def rows(file: Any) -> Iterator[tuple[Any, ...]]:
-        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-            yield from zip(*map(cells, batch.columns), strict=True)
-
-    with open(path, "rb") as stream:
-        try:
-            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            yield from _table(file.schema_arrow.names, rows(file), reading)
-        except (arrow.ArrowException, OSError, UnicodeError):
-            raise InputError(f"Cannot read {reading.name}: it is empty, damaged, or not Parquet.") from None
+    for batch in batches:
+        for start in range(0, batch.num_rows, _BATCH_ROWS):
+            yield from zip(*map(cells, batch.slice(start, _BATCH_ROWS).columns), strict=True)
 
 
-def _table(header: Iterable[Any], rows: Iterable[tuple[Any, ...]], reading: Reading) -> Numbered:
+def read_tuples(header: Iterable[Any], rows: Iterable[Iterable[Any]], reading: Reading) -> Numbered:
+    """Yield rows whose cells are in the order of the header."""
     source = reading.name or "the frame"
     keys = reading.columns = [as_text(name) or f"column_{at}" for at, name in enumerate(header, 1)]
     names.refuse_duplicates(keys, source)

@@ -1,9 +1,9 @@
-"""The records of a run, from a file, a frame or any iterable of mappings."""
+"""The records of a run, from a file, a database, a frame or any iterable of mappings."""
 
 import io
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from cachetools import LRUCache
@@ -11,9 +11,17 @@ from cachetools import LRUCache
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records.read_csv import read_csv
 from cargo_prefect.records.read_json import read_json
-from cargo_prefect.records.read_objects import is_frame, read_frame, read_mappings, read_parquet
+from cargo_prefect.records.read_objects import (
+    is_arrow,
+    is_frame,
+    read_arrow,
+    read_frame,
+    read_mappings,
+    read_parquet,
+)
 from cargo_prefect.records.read_xlsx import read_xlsx
 from cargo_prefect.records.reader import Numbered, Reading
+from cargo_prefect.records.sql.table import Query, Table
 from cargo_prefect.records.storage import DataFile
 
 
@@ -25,7 +33,16 @@ class Frame(Protocol):
     def columns(self) -> Any: ...
 
 
-Records: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Frame
+@runtime_checkable
+class ArrowStream(Protocol):
+    """Anything that offers Arrow's stream interface, such as a pyarrow table or a DuckDB relation."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Records: TypeAlias = (
+    str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Frame | ArrowStream | Table | Query
+)
 
 _READERS: dict[str, Callable[[str, Reading], Numbered]] = {
     ".csv": read_csv,
@@ -39,7 +56,7 @@ _READERS: dict[str, Callable[[str, Reading], Numbered]] = {
 }
 
 # The iterators that have been read, by id. Each is held, so that its id cannot pass to another.
-_used_iterators: LRUCache[int, Iterator[Any]] = LRUCache(256)
+_used_iterators: LRUCache[int, object] = LRUCache(256)
 _lock = threading.Lock()
 
 
@@ -59,11 +76,11 @@ class Source:
             self._reading.name, self._reading.suffix = self._file.name, self._file.suffix
             if _READERS[self._file.suffix] in (read_csv, read_json):
                 self._reading.unit = "line"
-        elif not is_frame(records) and (
+        elif not _has_header(records) and (
             isinstance(records, Mapping | bytes | io.IOBase) or not isinstance(records, Iterable)
         ):
             raise InputError(
-                "`records` must be a path, a URL, a frame or an iterable of mappings, "
+                "`records` must be a path, a URL, a Table, a Query, a frame or an iterable of mappings, "
                 f"not {type(records).__name__}."
             )
         try:
@@ -71,15 +88,20 @@ class Source:
         except LookupError:
             raise InputError(f"Unknown `encoding` {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'.") from None
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
+    def __iter__(self) -> Generator[tuple[int, dict[str, Any]], None, None]:
+        """Read the records. Closing or dropping the generator releases the file or the connection."""
         if self._file:
             with self._file.reading() as path:
                 yield from _READERS[self._file.suffix](path, self._reading)
+        elif isinstance(self._records, Table | Query):
+            from cargo_prefect.records.sql.read import read_sql
+
+            yield from read_sql(self._records, self._reading)
         else:
-            _refuse_second_use(self._records)
-            yield from (read_frame if is_frame(self._records) else read_mappings)(
-                self._records, self._reading
-            )
+            records = self._records
+            _refuse_second_use(records)
+            read = read_frame if is_frame(records) else read_arrow if is_arrow(records) else read_mappings
+            yield from read(records, self._reading)
 
     @property
     def columns(self) -> list[str]:
@@ -88,7 +110,7 @@ class Source:
 
     def refuse_if_blank(self) -> None:
         """Call this after finding no record. A header, or an empty list, says that there are none."""
-        if self.columns or self._reading.is_array or is_frame(self._records):
+        if self.columns or self._reading.is_array or _has_header(self._records):
             return
         if self._file:
             raise InputError(f"Cannot read {self._file.name}: the file is empty, as after a failed export.")
@@ -102,8 +124,13 @@ class Source:
         return self._reading.describe(where)
 
 
+def _has_header(records: object) -> bool:
+    return isinstance(records, Table | Query) or is_frame(records) or is_arrow(records)
+
+
 def _refuse_second_use(records: Any) -> None:
-    if isinstance(records, Iterator):
+    # Arrow's interface does not say whether a stream can be read again. One that has a length can.
+    if isinstance(records, Iterator) or (is_arrow(records) and not isinstance(records, Sized)):
         with _lock:
             if id(records) in _used_iterators:
                 raise InputError(

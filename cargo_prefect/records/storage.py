@@ -18,12 +18,12 @@ _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
 _WEB = re.compile(r"https?://", re.IGNORECASE)
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str, what: str = "This file") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"This file needs the {extra!r} extra. In a clone of cargo-prefect: pip install '.[{extra}]'"
+            f"{what} needs the {extra!r} extra. In a clone of cargo-prefect: pip install '.[{extra}]'"
         ) from error
 
 

@@ -1,0 +1,1 @@
+"""SQL tables and queries as records, and tables as the place for results."""

@@ -1,0 +1,93 @@
+"""What a database says about a table, and how the table is named in a statement."""
+
+import warnings
+from collections.abc import Collection, Iterable
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import OID
+from sqlalchemy.engine.interfaces import ReflectedColumn
+
+from cargo_prefect.api.errors import InputError, near_matches
+from cargo_prefect.records import names
+from cargo_prefect.records.sql.database import Database
+from cargo_prefect.records.sql.table import Table
+
+TESTED_DIALECTS = ("sqlite", "postgresql", "duckdb")
+
+Columns = dict[str, ReflectedColumn]
+
+
+def identifier(connection: sa.Connection, name: str) -> str:
+    """A name that is always quoted, since SQLAlchemy does not know every reserved word.
+
+    Other dialects are left to decide: to some, a lower-case name stands for an upper-case one.
+    """
+    return sa.quoted_name(name, True) if connection.dialect.name in TESTED_DIALECTS else name
+
+
+def clause(connection: sa.Connection, table: Table, columns: Iterable[str] = ()) -> sa.TableClause:
+    """The table for use in a statement. Its columns have no types, so values pass as the driver has them."""
+    return sa.table(
+        identifier(connection, table.name),
+        *(sa.column(identifier(connection, name)) for name in columns),
+        schema=table.schema and identifier(connection, table.schema),
+    )
+
+
+def reflect(connection: sa.Connection, table: Table) -> Columns | None:
+    """The table's columns by name, or None if there is no such table."""
+    inspector = sa.inspect(connection)
+    if not inspector.has_table(table.name, table.schema):
+        return None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Did not recognize type|Could not instantiate type")
+        return {column["name"]: column for column in inspector.get_columns(table.name, table.schema)}
+
+
+def no_such_table(connection: sa.Connection, table: Table, action: str) -> InputError:
+    """The error for a missing table, with the names that are like its own."""
+    known = sa.inspect(connection).get_table_names(table.schema)
+    return InputError(
+        f"Cannot {action}: there is no such table. Check its name.{near_matches(table.name, known)}"
+    )
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """The column with this name, or else the only one that differs from it just in case or spaces."""
+    if name in columns:
+        return name
+    alike = names.alike(name, columns)
+    return alike[0] if len(alike) == 1 else None
+
+
+def require_column(name: str, columns: Collection[str], owner: str, action: str) -> str:
+    """As `find_column`, but `owner` must have it."""
+    if (found := find_column(name, columns)) is None:
+        raise InputError(f"Cannot {action}: {owner} has no column {name!r}.{near_matches(name, columns)}")
+    return found
+
+
+def is_same_table(one: Table, other: Table) -> bool:
+    """Whether two are the same table, however each spells its address and name."""
+    if one.name.casefold() != other.name.casefold():
+        return False
+    return _identity(one) == _identity(other)
+
+
+def _identity(table: Table) -> object:
+    database = Database(table.connection)
+
+    def ask(connection: sa.Connection) -> object:
+        if connection.dialect.name == "postgresql":
+            name = connection.dialect.identifier_preparer.format_table(clause(connection, table))
+            if connection.dialect.paramstyle in ("format", "pyformat"):
+                name = name.replace("%%", "%")
+            oid = sa.cast(sa.func.to_regclass(name), OID)
+            started = sa.extract("epoch", sa.func.pg_postmaster_start_time())
+            return tuple(connection.execute(sa.select(started, sa.func.current_database(), oid)).one())
+        schema = table.schema or connection.dialect.default_schema_name or "main"
+        return database.identity, schema.casefold()
+
+    if database.is_missing:
+        return database.identity
+    return database.run(ask, f"find the table {table.full_name} in {database.label}")
