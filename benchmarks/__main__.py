@@ -10,7 +10,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import interfaces, packing, targets
+from benchmarks import interfaces, packing, tables, targets
 from benchmarks.harness import PASS, Measure
 
 CASES = {
@@ -31,10 +31,11 @@ CASES = {
         targets.apply,
         interfaces.ways,
         interfaces.formats,
+        tables.tables,
     )
 }
 
-_NEW_CASES = ("fresh", "killed", "credits", "packed", "packed_server", "spoilt")
+_NEW_CASES = ("fresh", "killed", "credits", "packed", "packed_server", "spoilt", "tables")
 """The first release cannot do these, or only by chat and in many minutes."""
 _FIGURES = {"seconds": "s", "cpu": "s of CPU", "requests": "requests", "peak_mb": "MB"}
 

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import OID
+from sqlalchemy.dialects.postgresql import DOMAIN, OID
 from sqlalchemy.engine.interfaces import ReflectedColumn
+from sqlalchemy.types import TypeEngine
 
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.records import names
@@ -41,7 +43,25 @@ def reflect(connection: sa.Connection, table: Table) -> Columns | None:
         return None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Did not recognize type|Could not instantiate type")
-        return {column["name"]: column for column in inspector.get_columns(table.name, table.schema)}
+        columns = {column["name"]: column for column in inspector.get_columns(table.name, table.schema)}
+    for name, column in columns.items():
+        if isinstance(column["type"], DOMAIN):
+            column["type"] = _base_type(connection, table, name, column["type"])
+    return columns
+
+
+def _base_type(connection: sa.Connection, table: Table, column: str, domain: DOMAIN) -> TypeEngine[Any]:
+    """The type under a PostgreSQL domain, with the length or precision that reflection leaves out."""
+    query = sa.text(
+        "SELECT character_maximum_length, numeric_precision, numeric_scale FROM information_schema.columns "
+        "WHERE table_schema = coalesce(:schema, current_schema()) AND table_name = :table "
+        "AND column_name = :column"
+    )
+    sizes = connection.execute(query, {"schema": table.schema, "table": table.name, "column": column}).first()
+    length, precision, scale = sizes or (None, None, None)
+    if length:
+        return sa.VARCHAR(length)
+    return sa.NUMERIC(precision, scale) if isinstance(domain.data_type, sa.NUMERIC) else domain.data_type
 
 
 def no_such_table(connection: sa.Connection, table: Table, action: str) -> InputError:

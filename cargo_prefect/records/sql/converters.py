@@ -60,7 +60,6 @@ class Converter(NamedTuple):
 
 def converter_for(kind: Any, dialect: str) -> Converter:
     """The converter for a reflected column type."""
-    kind = getattr(kind, "data_type", kind)  # A PostgreSQL domain.
     if isinstance(kind, sa.Enum):
         return Converter(_label(frozenset(kind.enums)), _STRING)
     if isinstance(kind, sa.String):

@@ -70,7 +70,7 @@ class Database:
         except Exception as error:  # Async drivers raise their own classes, which SQLAlchemy does not wrap.
             cause = describe_failure(error, self.url)
         # Raised out here, so that the driver's error is not even its context.
-        raise InputError(f"Cannot {action}: {cause}. Put that right, and run the job again.")
+        raise InputError(f"Cannot {action}: {cause}. Check the database and the connection's settings.")
 
     def _engine(self, action: str) -> sa.Engine:
         if isinstance(self._origin, sa.Engine):
