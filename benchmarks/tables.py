@@ -60,10 +60,10 @@ def _compare(on: Bench, count: int, urls: dict[str, str]) -> Iterator[str]:
         if measure.writes or measure.value != count:
             raise RuntimeError(f"{label}: the rows are not those read from CSV.")
         ratio = measure.seconds / files.seconds
-        is_met = ratio <= TARGET_RATIO and measure.peak_mb <= TARGET_MB
+        verdict = "  met" if ratio <= TARGET_RATIO and measure.peak_mb <= TARGET_MB else "  MISSED"
         return (
             f"{count:>9,} rows, {label:<52}{measure.seconds:7.2f} s{measure.cpu:7.2f} s of CPU"
-            f"{measure.peak_mb:5.0f} MB{ratio:5.1f}×{('  met' if is_met else '  MISSED') if has_target else ''}"
+            f"{measure.peak_mb:5.0f} MB{ratio:5.1f}×{verdict if has_target else ''}"
         )
 
     yield line("CSV to CSV", files)

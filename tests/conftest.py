@@ -43,20 +43,6 @@ def shared_data():
 
 
 @pytest.fixture
-def postgres():
-    """The URL of a new, empty database on the server that CARGO_PREFECT_TEST_POSTGRES names."""
-    if not (server := os.environ.get("CARGO_PREFECT_TEST_POSTGRES")):
-        pytest.skip("CARGO_PREFECT_TEST_POSTGRES is not set")
-    import psycopg
-
-    name = f"test_{uuid.uuid4().hex}"
-    with psycopg.connect(server, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
-        yield f"{server.rsplit('/', 1)[0]}/{name}"
-        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
-
-
-@pytest.fixture
 def unrecorded(monkeypatch):
     """For a test that breaks the protocol on purpose, which the conformance check must not see."""
     monkeypatch.delenv("CARGO_EMULATOR_RECORD", raising=False)

@@ -153,7 +153,8 @@ def test_unchanged_rows_are_not_touched(postgresql):
 def test_a_value_that_does_not_fit_is_left_and_reported_and_the_rest_are_written(db):
     db.run(
         "CREATE TABLE leads (id integer, note varchar(6), score bigint NOT NULL, n numeric(4, 2), j json)",
-        "INSERT INTO leads (id, note, score) VALUES (1, 'old', 0), (2, 'old', 0), (3, 'old', 0), (4, 'old', 0)",
+        "INSERT INTO leads (id, note, score) "
+        "VALUES (1, 'old', 0), (2, 'old', 0), (3, 'old', 0), (4, 'old', 0)",
     )
     rows = [
         answered(1, tier="x" * 7, score=2**63, odds=99.994),
@@ -246,7 +247,8 @@ def test_keys_of_other_types_come_back_to_their_rows(db):
     blob = {"sqlite": "x'00ff'", "postgresql": r"'\x00ff'", "duckdb": r"'\x00\xFF'"}[db.kind]
     db.run(
         "CREATE TABLE leads (d date, t timestamp, n numeric(20, 2), b bytea, status text)",
-        f"INSERT INTO leads VALUES ('2027-01-02', '2027-01-02 03:04:05.000006', 123456789012345678.25, {blob}, '')",
+        "INSERT INTO leads "
+        f"VALUES ('2027-01-02', '2027-01-02 03:04:05.000006', 123456789012345678.25, {blob}, '')",
     )
     table = Table(db.url, "leads", key=["d", "t", "n", "b"], columns={"status": "status"})
     rows = [row | {"status": "success"} for _, row in Source(table)]
