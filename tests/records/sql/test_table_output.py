@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -419,3 +420,11 @@ def test_a_table_needs_a_key_and_must_exist_to_be_updated(sqlite):
         output(sqlite, key=None)
     with pytest.raises(InputError, match=r"no such table.*Did you mean 'leads'"):
         output(sqlite, "lead", tier="status").check(COLUMNS, KEYS)
+
+
+def test_workers_that_finish_together_write_each_row_once(postgresql):
+    rows = [answered(key) for key in range(50)]
+    with ThreadPoolExecutor(3) as pool:
+        changed = pool.map(lambda _: output(postgresql).write(COLUMNS, rows).changed, range(3))
+
+    assert sorted(changed) == [0, 0, 50]
