@@ -23,7 +23,8 @@ class Destination:
     """For a run with no `to`. Its subclasses write a file or a table."""
 
     def __init__(self, origin: Records) -> None:
-        self._origin = origin
+        self.origin = origin
+        """The file or table that the chain began with, or else nothing."""
 
     def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:
         """The result's columns. Raises if they, or the rows, cannot be written."""
@@ -35,7 +36,7 @@ class Destination:
 
     def _earlier_output(self, before: Layout, step: Step) -> list[str]:
         """The columns of a source table that hold what this step gave on an earlier night."""
-        if not (isinstance(self._origin, Table) and {step.status, step.error} <= set(before.inputs)):
+        if not (isinstance(self.origin, Table) and {step.status, step.error} <= set(before.inputs)):
             return []
         _refuse_feedback([*before.steps, step], columns := step.clashes(before.inputs))
         return columns

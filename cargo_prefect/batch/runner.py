@@ -14,6 +14,7 @@ from cargo_prefect.batch.intake import Page
 from cargo_prefect.batch.join import join_answers
 from cargo_prefect.batch.options import BatchRequest, Hooks, scope_digest
 from cargo_prefect.batch.result import BatchResult
+from cargo_prefect.batch.rows import ResultRows
 from cargo_prefect.batch.session import Session, open_session
 from cargo_prefect.batch.tally import Totals
 from cargo_prefect.chat.schema import AnswerT
@@ -89,7 +90,7 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
         paid_for = await session.journal.do(
             join_answers,
             result,
-            session.rows,
+            ResultRows(session.layout, session.schema, session.destination.origin),
             session.intake,
             session.answers,
             session.policy,

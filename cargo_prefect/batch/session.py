@@ -41,7 +41,7 @@ from cargo_prefect.batch.recovery.catch_up import Patience, Recovery
 from cargo_prefect.batch.recovery.lease import Lease, renewal_seconds
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.routes.base import RouteContext
-from cargo_prefect.batch.rows import EarlierRows, ResultRows
+from cargo_prefect.batch.rows import EarlierRows
 from cargo_prefect.batch.scheduler import Stop
 from cargo_prefect.batch.selection import Selection
 from cargo_prefect.batch.tally import Totals
@@ -76,8 +76,7 @@ class Session:
     policy: Policy
     edits: Edits
     intake: Intake
-    rows: ResultRows
-    """Empty until the answers are joined."""
+    layout: Layout
     destination: Destination
     planner: Planner | None = None
     """For a packed call, once it has caught up."""
@@ -316,7 +315,7 @@ async def open_session(
         layout = await asyncio.to_thread(destination.lay_out, earlier or Layout(intake.columns), step, intake)
         yield Session(
             client, request, hooks, journal, job, recovery, cancellations, agent, schema, policy,
-            edits, intake, ResultRows(layout, schema, origin), destination,
+            edits, intake, layout, destination,
         )  # fmt: skip
 
 
