@@ -1,7 +1,8 @@
 """Reading and checking the whole input before anything is spent."""
 
+import contextlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
@@ -83,8 +84,30 @@ class Intake:
 def read_input(
     source: Source | EarlierRows, prompt: Prompt, selection: Selection, salt: str, limit: int | None
 ) -> Intake:
-    intake, key_of = Intake(salt), keyer(salt)
-    records = islice(source, limit)
+    intake = Intake(salt)
+    with contextlib.closing(iter(source)) as records:  # It may hold a database's cursor.
+        _read_pages(intake, islice(records, limit), source.describe, prompt, selection)
+    if not (intake.total or intake.total_skipped) and limit != 0:
+        source.refuse_if_blank()
+    intake.columns = source.columns
+    prompt.check(intake.columns)
+    if function := prompt.function:  # Only now, so that a function which keeps state gives the same prompts.
+        for _, texts, rows in intake.pages():
+            for row, text in zip(rows, texts, strict=True):
+                function.study(row, text)
+                if len(row) < len(intake.columns):
+                    intake.sparse_columns.update(intake.columns - row.keys())
+    return intake
+
+
+def _read_pages(
+    intake: Intake,
+    records: Iterator[tuple[int, Row]],
+    describe: Callable[[int], str],
+    prompt: Prompt,
+    selection: Selection,
+) -> None:
+    key_of = keyer(intake.salt)
     while True:
         rows: list[Row] = []
         prompts: list[str] = []
@@ -99,7 +122,7 @@ def read_input(
                     rows.append(row)
                     size += len(text)
             except InputError as error:
-                raise InputError(f"At {source.describe(where)}: {error}") from error.__cause__
+                raise InputError(f"At {describe(where)}: {error}") from error.__cause__
             if size > _PAGE_CHARACTERS or len(rows) + len(skipped) == _PAGE_ROWS:
                 break
         if not (rows or skipped):
@@ -115,14 +138,3 @@ def read_input(
         intake.total += len(rows)
         intake.total_skipped += len(skipped)
         intake.characters += size
-    if not (intake.total or intake.total_skipped) and limit != 0:
-        source.refuse_if_blank()
-    intake.columns = source.columns
-    prompt.check(intake.columns)
-    if function := prompt.function:  # Only now, so that a function which keeps state gives the same prompts.
-        for _, texts, rows in intake.pages():
-            for row, text in zip(rows, texts, strict=True):
-                function.study(row, text)
-                if len(row) < len(intake.columns):
-                    intake.sparse_columns.update(intake.columns - row.keys())
-    return intake

@@ -76,6 +76,7 @@ class _Table(Destination):
             result.stopped = "error"
             return f"{error} {_ANSWERS_ARE_KEPT}"
         result.output, result.written = self._output.label, written.changed
+        result.not_in_table = written.missing
         return " ".join(written.problems) or None
 
 

@@ -59,6 +59,8 @@ class BatchResult(BaseModel, Generic[AnswerT]):
     output: str | None = None
     written: int | None = None
     """For a table, how many of its rows were changed or added."""
+    not_in_table: int = 0
+    """Rows that were passed over, since a table that is only updated does not have their key."""
     column_prefix: str = Field(default="cargo_", repr=False)
     new: int | None = None
     """In a dry run, how many prompts a real one would send."""
@@ -132,6 +134,7 @@ class BatchResult(BaseModel, Generic[AnswerT]):
             f"{self.total:,} rows{': ' if counts else ''}{counts}{stale}. "
             f"Sent {self.sent:,}, reused {self.reused:,}, {self.credits:,.6g} credits{unpriced}."
             + self._packing()
+            + (f" The table lacks {self.not_in_table:,} of the rows." if self.not_in_table else "")
         )
 
     def _packing(self) -> str:

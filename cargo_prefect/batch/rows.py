@@ -1,6 +1,6 @@
 """A result's rows, which stay on disk, and reading them as the records of a chain's next step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,8 +63,8 @@ class EarlierRows:
         self._rows = rows
         self.columns = rows.layout.names(nested=False)
 
-    def __iter__(self) -> Iterator[tuple[int, Row]]:
-        return enumerate(self._rows.having(), 1)
+    def __iter__(self) -> Generator[tuple[int, Row]]:
+        yield from enumerate(self._rows.having(), 1)
 
     def describe(self, where: int) -> str:
         return f"row {where}"
