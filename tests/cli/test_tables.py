@@ -18,7 +18,8 @@ def crm(cargo_emulator, tmp_path, monkeypatch):
     monkeypatch.setenv("CARGO_PREFECT_DATABASE", f"sqlite:///{tmp_path}/crm.db")
     with contextlib.closing(sqlite3.connect(tmp_path / "crm.db")) as crm:
         crm.executescript(
-            "CREATE TABLE leads (id INTEGER, company TEXT, note TEXT); INSERT INTO leads VALUES (1, 'Acme', NULL)"
+            "CREATE TABLE leads (id INTEGER, company TEXT, note TEXT);"
+            "INSERT INTO leads VALUES (1, 'Acme', NULL)"
         )
         yield crm
 
