@@ -18,7 +18,7 @@ ROUNDING = 1e-9
 _UNPRICED_SAMPLE = 3
 _FAILING_SAMPLE, _FAILING_SHARE = 20, 0.9
 _SURPRISE = 3
-_FIRST_HOLD = 1e-6
+FIRST_HOLD = 1e-6
 """Of a shared budget, for the record that shows the price."""
 
 
@@ -169,5 +169,5 @@ class Demand(NamedTuple):
     @classmethod
     def of(cls, run: Spend, job: Spend, more: float) -> "Demand":
         prices = Prices.seen_by(run, job)
-        least = (used := prices.used(run)) + max(prices.reserve, _FIRST_HOLD)
+        least = (used := prices.used(run)) + max(prices.reserve, FIRST_HOLD)
         return cls(used, least, max(least, used + (run.in_flight + more) * prices.in_flight))

@@ -13,12 +13,13 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import InputError, NotFoundError
+from cargo_prefect.api.errors import InputError, NotFoundError, PermissionDeniedError
 from cargo_prefect.batch.options import check_name
 from cargo_prefect.batch.recovery import lease
 from cargo_prefect.chat.handle import digest
 
 _NAME = re.compile(r"(\w+)-(\w+)-(\d+)-(\d+)-(\d+)-(live|left|final)\.json")
+_ROOT = "cargo-prefect/budgets/"
 _UNITS = 10**9
 
 
@@ -62,13 +63,27 @@ def job_digest(job: str) -> str:
     return digest(job)[:12]
 
 
+async def budgets_held_by(client: CargoClient, job: str) -> dict[str, float]:
+    """The name and cap of each budget in which a job has an entry that is not final."""
+    files = []
+    with contextlib.suppress(PermissionDeniedError, NotFoundError):
+        files = await client.find_files(_ROOT)
+    held = (
+        file
+        for file in files
+        if (m := _NAME.fullmatch(file.name)) and m[1] == job_digest(job) and m[6] != "final"
+    )
+    contents = [json.loads(await client.read_file(file.uuid, signature=b"{")) for file in held]
+    return {content["budget"]: content["credits"] for content in contents}
+
+
 class BudgetFiles:
     """Reads and writes one budget's entries."""
 
     def __init__(self, client: CargoClient, name: str) -> None:
         check_name("A budget's `name`", name)
         self._client, self._name = client, name
-        self._folder = f"cargo-prefect/budgets/{digest(name)[:16]}/"
+        self._folder = f"{_ROOT}{digest(name)[:16]}/"
         self._known: set[Entry] = set()
 
     async def read(self) -> dict[str, Entry]:

@@ -217,9 +217,9 @@ class Engine:
             self._carry(attempt)
         more_behind = bool(claim.busy) and scheduler.has_queued
         has_more_credit = bool(self._hold and claim.demand and await self._hold.meet(claim.demand))
-        return bool(
-            claim.attempts or claim.done or claim.stuck or more_behind or has_more_credit
-        ), claim.limit
+        self._worker.runs_of_budget = self._hold.runs if self._hold else ()
+        moved = claim.attempts or claim.done or claim.stuck or more_behind or has_more_credit
+        return bool(moved), claim.limit
 
     def _caps(self) -> dict[Limit, float]:
         request = self._context.request

@@ -22,6 +22,7 @@ from cargo_prefect.batch.recovery import lease
 from cargo_prefect.batch.recovery.catch_up import Recovery
 from cargo_prefect.batch.recovery.checkpoints import delete_files
 from cargo_prefect.batch.recovery.scan import hidden_batch
+from cargo_prefect.batch.shared_budget import BudgetHold
 
 # How much longer than between two renewals a live run may take to notice a cancellation and end.
 _WIND_UP_SECONDS = 5.0
@@ -99,6 +100,7 @@ async def forget_job(client: CargoClient, job: str, *, journal: JournalLocation 
         await found.journal.do(partial(drop_job, found.job, only_check=True))
         if found.recovery.unfinished:
             raise InputError(f"Job {job!r} has records open on Cargo. Run it to collect them, or cancel it.")
+        await BudgetHold.settle_all(client, found.journal, found.job, job)
         audits = await found.journal.do(Audits(found.job).prefixes)
         audits |= set(map(prefix_of, await found.journal.do(found.job.open_keys))) - {b""}
         notes = (

@@ -40,6 +40,12 @@ class Step:
         }
         self.added = [self.status, self.answer, *self._last]
         """Its keys in a row, where a structured answer is one object."""
+        self.bookkeeping = [prefix + name for name in ("credits", "chat", "tokens")]
+        """Those that change when the same answer is given again."""
+        self.fed_back: set[str] = set()
+        """The columns that it writes to where the chain's input comes from."""
+        self.limit: int | None = None
+        """Set if `limit` may have cut its input short."""
 
     def columns(self, *, nested: bool) -> list[Column]:
         kinds = self._schema.get("properties", {})
@@ -86,6 +92,14 @@ class Layout:
     def names(self, *, nested: bool) -> list[str]:
         return [column.name for column in self.columns(nested=nested)]
 
+    def is_result(self, column: str) -> bool:
+        return any(step.clashes([column]) for step in self.steps)
+
+    def is_unanswered(self, row: Row) -> bool:
+        """Whether a row lacks its last step's answer for another reason than `where`."""
+        statuses = [row[step.status] for step in self.steps]
+        return statuses[-1] != "success" and any(status not in ("success", "skipped") for status in statuses)
+
     def flatten(self, row: Row) -> Row:
         """Change a row to have a column for each field of a structured answer, in place of the object."""
         for step in self.steps:
@@ -95,13 +109,19 @@ class Layout:
                     row[step.fields[name]] = value
         return row
 
-    def for_table(self, row: Row) -> Row:
+    def for_table(self, row: Row, *, marks_skipped: bool) -> Row:
         """Change a row to have only the values that may replace a table's.
 
         A step that did not succeed keeps its status and its error, so that it blanks no earlier answer.
+
+        Args:
+            marks_skipped: False to leave even the status of a skipped row, as `where` may have gone by it.
         """
         for step in self.steps:
-            if row[step.status] != "success":
+            if row[step.status] == "skipped" and not marks_skipped:
+                for column in step.added:
+                    del row[column]
+            elif row[step.status] != "success":
                 for column in step.added[1:]:
                     if column != step.error or row[column] is None:
                         del row[column]

@@ -4,12 +4,13 @@ import contextlib
 import math
 import os
 from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch.intake import Intake
-from cargo_prefect.batch.layout import FAILURES, Layout, Step
+from cargo_prefect.batch.layout import Layout, Step
 from cargo_prefect.batch.options import BatchRequest
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.rows import Repeatable
@@ -28,7 +29,9 @@ class Destination:
 
     def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:
         """The result's columns. Raises if they, or the rows, cannot be written."""
-        return before.then(step, self._earlier_output(before, step))
+        replacing = self._earlier_output(before, step)
+        _refuse_feedback([*before.steps, step], replacing)
+        return before.then(step, replacing)
 
     def write(self, result: BatchResult[Any], *, is_failure: bool) -> str | None:
         """Write the result's rows. Returns what the user must be told if any were not."""
@@ -38,8 +41,7 @@ class Destination:
         """The columns of a source table that hold what this step gave on an earlier night."""
         if not (isinstance(self.origin, Table) and {step.status, step.error} <= set(before.inputs)):
             return []
-        _refuse_feedback([*before.steps, step], columns := step.clashes(before.inputs))
-        return columns
+        return step.clashes(before.inputs)
 
 
 def destination_for(request: BatchRequest, origin: Records) -> Destination:
@@ -47,7 +49,7 @@ def destination_for(request: BatchRequest, origin: Records) -> Destination:
         return Destination(origin)
     if isinstance(request.to, Table):
         return _Table(request.to, origin)
-    return _File(request.to, origin, None if request.dry_run else request.limit)
+    return _File(request.to, origin, is_dry_run=request.dry_run)
 
 
 class _Table(Destination):
@@ -57,10 +59,11 @@ class _Table(Destination):
 
     def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:
         replacing, steps = self._earlier_output(before, step), [*before.steps, step]
+        if self._output.feeds_source:
+            step.fed_back = self._output.written_columns(Layout([], steps).columns(nested=False))
+        _refuse_feedback(steps, replacing)
         if self._output.is_source:
-            written = self._output.written_columns(Layout([], steps).columns(nested=False))
-            _refuse_feedback(steps, written)
-            replacing += [name for name in step.clashes(before.inputs) if name in written]
+            replacing += [name for name in step.clashes(before.inputs) if name in step.fed_back]
         layout = before.then(step, replacing)
         self._output.check(layout.columns(nested=False), Repeatable(intake.all_rows))
         return layout
@@ -69,7 +72,8 @@ class _Table(Destination):
         if _could_not_begin(result):
             return None
         layout = result.stored_rows().layout
-        rows = Repeatable(lambda: map(layout.for_table, result.rows()))
+        for_table = partial(layout.for_table, marks_skipped=not self._output.feeds_source)
+        rows = Repeatable(lambda: map(for_table, result.rows()))
         try:
             written = self._output.write(layout.columns(nested=False), rows)
         except InputError as error:
@@ -81,22 +85,25 @@ class _Table(Destination):
 
 
 class _File(Destination):
-    def __init__(self, to: str | os.PathLike[str], origin: Records, limit: int | None) -> None:
+    def __init__(self, to: str | os.PathLike[str], origin: Records, *, is_dry_run: bool) -> None:
         super().__init__(origin)
-        self._output, self._limit = Output(to, source=origin), limit
+        self._output, self._is_dry_run = Output(to, source=origin), is_dry_run
 
     def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:
         layout, total = super().lay_out(before, step, intake), intake.total + intake.total_skipped
         self._output.check(total, layout.names(nested=self._output.nested))
-        if total == self._limit:
+        if any(each.limit is not None for each in layout.steps) and not self._is_dry_run:
             _refuse_to_shorten(self._output, total, step.prefix)
         return layout
 
     def write(self, result: BatchResult[Any], *, is_failure: bool) -> str | None:
-        output, counts = self._output, result.counts
+        output, counts, layout = self._output, result.counts, result.stored_rows().layout
+        unanswered = result.total - counts["success"] - counts["skipped"]
+        for row in result.rows("skipped") if len(layout.steps) > 1 else ():
+            unanswered += layout.is_unanswered(row)
+            is_failure = is_failure or any(row[step.status] == "not_sent" for step in layout.steps)
         # Failures that an earlier run has reported do not fail this one, but they must not empty the file.
-        is_mostly_unanswered = 2 * counts["success"] < result.total - counts["skipped"]
-        if (is_failure or is_mostly_unanswered) and _would_lose_answers(result, output):
+        if (is_failure or unanswered > counts["success"]) and _would_lose_answers(result, output):
             remedy = "" if is_failure else " Set retry_failed to ask those rows again, or move the file away."
             return f"{output.label} was left as it was, since it has answers that this run lacks.{remedy}"
         if _could_not_begin(result):
@@ -115,15 +122,17 @@ def _could_not_begin(result: BatchResult[Any]) -> bool:
     return result.stopped == "error" and result.counts["not_sent"] + result.counts["skipped"] == result.total
 
 
-def _refuse_feedback(steps: list[Step], written: Collection[str]) -> None:
-    """Refuse a prompt that reads what is written back, since its rows would look new on every run."""
+def _refuse_feedback(steps: list[Step], replaced: Collection[str]) -> None:
+    """Refuse a prompt that reads what any step writes back, since its rows would look new on the next run."""
+    written = {*replaced, *(column for step in steps for column in step.fed_back)}
     for number, step in enumerate(steps):
-        earlier = {column for each in steps[:number] for column in each.clashes(step.reads)}
         for column in step.reads:
-            if column not in earlier and names.alike(column, written):
+            if names.alike(column, written) and not Layout([], steps[:number]).is_result(column):
                 raise InputError(
                     f"A prompt depends on the column {column!r}, which results are written to, so its rows "
-                    "would be paid for on every run. Write to another column, or leave it out of the prompt."
+                    "would be paid for on every run. Write to another column, or leave it out of the prompt. "
+                    "A later step gets an earlier one's answer from its result columns, and a query can give "
+                    "another table's column another name."
                 )
 
 
@@ -159,11 +168,11 @@ def _would_lose_answers(result: BatchResult[Any], output: Output) -> bool:
         if (first := next(answered, None)) is None:
             return False
         # A column that the prompt has gained since is not in the file.
-        reads = result.stored_rows().layout.steps[-1].reads
-        columns = [
-            name for name in reads if names.alike(name, first) or names.cell_in(first, name) is not None
-        ]
-        lacking = {_identity(row, columns) for row in result.rows(*FAILURES, "not_sent")}
+        layout = result.stored_rows().layout
+        # A row that lacks an earlier step's answer is still known by its cells.
+        reads = [name for step in layout.steps for name in step.reads if not layout.is_result(name)]
+        columns = [name for name in reads if names.alike(name, first)]
+        lacking = {_identity(row, columns) for row in filter(layout.is_unanswered, result.rows())}
         most = successes if not (result.is_complete and successes) else math.inf
         rows = enumerate(chain([first], answered), 1)
         return any(count > most or _identity(row, columns) in lacking for count, row in rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, Generic, get_args
+from typing import TYPE_CHECKING, Any, Generic, get_args
 
 from pydantic import BaseModel, Field, PrivateAttr
 
@@ -71,6 +71,12 @@ class BatchResult(BaseModel, Generic[AnswerT]):
 
     _rows: ResultRows | None = PrivateAttr(None)
     _unsent_refreshes: int = PrivateAttr(0)
+
+    if not TYPE_CHECKING:
+
+        def __class_getitem__(cls, model):
+            """Only for type checkers. As a flow's parameter, a subclass would get a copy that has no rows."""
+            return cls
 
     @property
     def failed(self) -> int:

@@ -284,8 +284,7 @@ async def open_session(
     client: CargoClient, request: BatchRequest, hooks: Hooks, *, is_sample: bool = False
 ) -> AsyncIterator[Session]:
     """Check the options, the output, the agent and the whole input, and open the job."""
-    prompt = Prompt(request.prompt)
-    source, origin, earlier = _input_of(request, prompt)
+    prompt, source, origin, earlier = _input_of(request)
     schema = None if request.output_schema is None else OutputSchema(request.output_schema)
     destination = await asyncio.to_thread(destination_for, request, origin)
     agent = await client.get_agent(request.agent)
@@ -312,6 +311,7 @@ async def open_session(
         step = Step(
             request.column_prefix, schema.written if schema else None, prompt.columns, details=request.details
         )
+        step.limit = request.limit if intake.total + intake.total_skipped == request.limit else None
         layout = await asyncio.to_thread(destination.lay_out, earlier or Layout(intake.columns), step, intake)
         yield Session(
             client, request, hooks, journal, job, recovery, cancellations, agent, schema, policy,
@@ -319,12 +319,14 @@ async def open_session(
         )  # fmt: skip
 
 
-def _input_of(request: BatchRequest, prompt: Prompt) -> tuple[Source | EarlierRows, Records, Layout | None]:
-    """The records' reader, the file or table that their chain began with, and the earlier steps' columns."""
+def _input_of(request: BatchRequest) -> tuple[Prompt, Source | EarlierRows, Records, Layout | None]:
+    """The prompt, the records' reader, what their chain began with, and the earlier steps' columns."""
     if isinstance(request.records, BatchResult):
         rows = request.records.stored_rows()
+        # A function of the whole row would make a new prompt whenever an earlier step asked again.
+        prompt = Prompt(request.prompt, {name for step in rows.layout.steps for name in step.bookkeeping})
         prompt.check(rows.layout.names(nested=False))
-        return EarlierRows(rows), rows.origin, rows.layout
-    records = cast(Records, request.records)
+        return prompt, EarlierRows(rows), rows.origin, rows.layout
+    prompt, records = Prompt(request.prompt), cast(Records, request.records)
     origin = records if isinstance(records, str | os.PathLike | Table | Query) else ()
-    return Source(records, encoding=request.encoding, fields=prompt.fields), origin, None
+    return prompt, Source(records, encoding=request.encoding, fields=prompt.fields), origin, None

@@ -10,11 +10,12 @@ import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import CargoError, NotFoundError, PermissionDeniedError, UnavailableError
-from cargo_prefect.batch.budget import ROUNDING, Demand
-from cargo_prefect.batch.budget_files import BudgetFiles, Entry, job_digest
+from cargo_prefect.batch.budget import FIRST_HOLD, ROUNDING, Demand
+from cargo_prefect.batch.budget_files import BudgetFiles, Entry, budgets_held_by, job_digest
 from cargo_prefect.batch.journal.async_journal import AsyncJournal
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.options import Budget
@@ -44,6 +45,8 @@ class BudgetHold:
         self._files = BudgetFiles(client, budget.name)
         self.credits = 0.0
         """What the run may spend in all, so far."""
+        self.runs: frozenset[str] = frozenset()
+        """Those that have drawn on the budget, as far as this one has seen."""
         self._demand = Demand()
         self._written: Entry | None = None
         self._ask_again_at = 0.0
@@ -74,7 +77,7 @@ class BudgetHold:
         async with self._turn:
             others = await self._others()
             if self._budget.credits - sum(entry.held for entry in others) >= self._demand.least - ROUNDING:
-                self._ask_again_at = 0.0
+                self._ask_again_at = min(self._ask_again_at, time.monotonic() + _PAUSE * random.random())
                 return None
             if self.credits > self._demand.used:  # Too little for this run may be enough with another's.
                 self.credits = self._demand.used
@@ -109,19 +112,34 @@ class BudgetHold:
                     f"This run's hold on budget {self._budget.name!r} stays until its job next runs."
                 )
 
+    @classmethod
+    async def settle_all(cls, client: CargoClient, journal: AsyncJournal, job: Job, job_name: str) -> None:
+        """End all holds of a job that has no live run, and whose open records will never be collected."""
+        for name, credits in (await budgets_held_by(client, job_name)).items():
+            hold = cls(client, journal, job, Budget(name, credits=credits), job_name, "", lambda text: None)
+            await hold._settle_ended(await hold._files.read(), estimating=True)
+
     async def _free(self) -> float:
-        return self._budget.credits - sum(entry.held for entry in await self._others())
+        """What others do not hold. Records of unknown price go one at a time, as each may cost it all."""
+        others, now = await self._others(), self._client.now()
+        if self._demand.least - self._demand.used < 2 * FIRST_HOLD and any(
+            entry.is_live(now) and ROUNDING < entry.held - entry.spent < 10 * FIRST_HOLD for entry in others
+        ):
+            return 0.0
+        return self._budget.credits - sum(entry.held for entry in others)
 
     async def _others(self) -> list[Entry]:
         with self._refusal_explained():
             entries = await self._settle_ended(await self._files.read())
+        self.runs = frozenset(entries)
         return [entry for run, entry in entries.items() if run != self._run]
 
-    async def _settle_ended(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+    async def _settle_ended(self, entries: dict[str, Entry], *, estimating: bool = False) -> dict[str, Entry]:
         """Replace the holds of this job's ended runs with what they cost, where the journal knows that."""
         ours = job_digest(self._job_name)
         unsettled = {run for run, entry in entries.items() if entry.job == ours and entry.state != "final"}
-        for run, cost in (await self._journal.do(self._job.final_costs, unsettled)).items():
+        costs = await self._journal.do(partial(self._job.final_costs, unsettled, estimating=estimating))
+        for run, cost in costs.items():
             entries[run] = Entry(ours, run, self._now(), cost, cost, "final")
             await self._files.write(entries[run], self._job_name, self._budget.credits)
         return entries

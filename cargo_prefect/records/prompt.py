@@ -1,7 +1,7 @@
 """Turns a record into the text that an agent is sent."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from cargo_prefect.api.errors import InputError, near_matches
@@ -32,9 +32,12 @@ _SPELLING = re.compile(r"\.0\b|[\r\n]|\\[rn]")
 class Prompt:
     """Text with `{Column name}` fields, or a function of the record."""
 
-    def __init__(self, template: str | Callable[[Mapping[str, Any]], str]) -> None:
+    def __init__(
+        self, template: str | Callable[[Mapping[str, Any]], str], hidden: Collection[str] = ()
+    ) -> None:
+        """A function is not given the `hidden` columns."""
         self.template = template if isinstance(template, str) else None
-        self.function = PromptFunction(template) if callable(template) else None
+        self.function = PromptFunction(template, hidden) if callable(template) else None
         self._format = ""
         self._slots: list[str] = []
         self._inexact: set[str] = set()

@@ -27,8 +27,8 @@ def place_of(error: Exception) -> str:
 class PromptFunction:
     """Calls a user's function. Its columns tell an edited function from an edited row."""
 
-    def __init__(self, function: Callable[[Mapping[str, Any]], str]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Mapping[str, Any]], str], hidden: Collection[str] = ()) -> None:
+        self._function, self._hidden = function, hidden
         self.columns: dict[str, None] = {}
         """Those that its prompts have depended on so far, in order of first use."""
 
@@ -39,7 +39,7 @@ class PromptFunction:
     def render(self, row: Mapping[str, Any]) -> str:
         """The prompt for one of the user's rows."""
         try:
-            text = self._function(dict(row))
+            text = self._function(self._copy(row))
         except Exception as error:
             # The error's own words often quote a cell, so give only its kind and place.
             hint = near_matches(str(error), row) if isinstance(error, KeyError) else ""
@@ -57,7 +57,7 @@ class PromptFunction:
 
     def depends_on(self, row: Mapping[str, Any], column: str) -> bool:
         """Whether the function asks for a column of this row, or makes another prompt without it."""
-        watched = _WatchedRow(row)
+        watched = _WatchedRow(self._copy(row))
         watched.read = {}
         with contextlib.suppress(Exception):
             self._function(watched)
@@ -66,10 +66,17 @@ class PromptFunction:
     def try_render(self, row: Mapping[str, Any]) -> str | None:
         """The prompt for a row that the user did not give, or None if the function cannot take it."""
         try:
-            text = self._function(dict(row))
+            text = self._function(self._copy(row))
         except Exception:
             return None
         return text if isinstance(text, str) else None
+
+    def _copy(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return (
+            {name: cell for name, cell in row.items() if name not in self._hidden}
+            if self._hidden
+            else dict(row)
+        )
 
     def _without(self, row: Mapping[str, Any], columns: Collection[str]) -> str | None:
         return self.try_render({name: cell for name, cell in row.items() if name not in columns})
@@ -79,7 +86,7 @@ class PromptFunction:
 
         The second kind is read unseen, as by `**row`, `json.dumps` or Pydantic.
         """
-        watched = _WatchedRow(row)
+        watched = _WatchedRow(self._copy(row))
         watched.read = self.columns
         with contextlib.suppress(Exception):
             self._function(watched)

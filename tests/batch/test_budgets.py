@@ -9,7 +9,7 @@ from cargo_prefect import BatchError, Budget, InputError
 from cargo_prefect.batch.budget_files import BudgetFiles, Entry
 from cargo_prefect.batch.jobs import forget_job
 from cargo_prefect.cli import main
-from cargo_prefect.emulator import Fault
+from cargo_prefect.emulator import Answer, Fault
 from tests.batch.helpers import UPLOAD, interrupt
 from tests.support import billed, companies, until
 
@@ -164,3 +164,43 @@ async def test_its_files_keep_their_names(spend, client):
     (file,) = await client.find_files("cargo-prefect/budgets/")
     assert file.name.endswith("-3000000000-3000000000-final.json")
     assert not file.is_searchable
+
+
+async def test_forgetting_a_job_ends_its_hold(spend, client, cargo):
+    await spend("a", 2)
+    cargo.configure(latency=300)
+    running = asyncio.create_task(spend("a", 9))
+    await until(lambda: len(cargo.ledger()) > 2)
+    await interrupt(running)
+    cargo.advance(400)
+    await forget_job(client, "a")
+
+    assert ((info := await describe(client)).spent, info.held) == (cargo.spent(), 0)
+
+
+async def test_a_restart_at_once_after_a_kill_gets_the_hold_back(spend, worker, client, cargo, tmp_path):
+    cargo.configure(latency=0.3)
+    process = worker(28, "--budget", "january", "--budget-credits", 30)
+    await until(lambda: len(cargo.ledger()) >= 5)
+    process.kill()
+    result = await spend("scores", 28, prompt="Score {Company}", journal=tmp_path / "a.db")
+
+    assert (result.stopped, cargo.spent()) == (None, 28)
+    assert ((info := await describe(client)).spent, info.held) == (28, 0)
+
+
+async def test_a_dear_record_is_remembered_by_later_runs(spend, cargo):
+    prices = iter([1, 1, 1, 1, 20])
+    cargo.configure(responder=lambda question: Answer(credits=next(prices, 20)))
+    await spend("a", 5)
+    cargo.advance(5)
+
+    assert (await spend("a", 9)).stopped == "cap"
+    assert cargo.spent() == 24
+
+
+async def test_new_jobs_learn_their_prices_one_at_a_time(spend, cargo):
+    cargo.configure(latency=0.1)
+    await asyncio.gather(*(spend(job, 3, budget=Budget("tiny", credits=0.1)) for job in "abcd"))
+
+    assert cargo.spent() == 1

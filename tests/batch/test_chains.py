@@ -1,16 +1,19 @@
 """Steps that read each other's results, rows that are skipped, and what a result gives."""
 
+import contextlib
 import json
 import pickle
+import sqlite3
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
-from cargo_prefect import InputError
+from cargo_prefect import BatchResult, InputError, Query, Table
 from cargo_prefect.chat.send import send_once
 from cargo_prefect.chat.wait import wait_for_reply
 from cargo_prefect.emulator import Answer, Quirks, default_answer
+from cargo_prefect.records.sql.address import resolve
 from tests.support import billed, companies, read_csv
 
 pytestmark = pytest.mark.anyio
@@ -118,7 +121,7 @@ async def test_a_failed_later_step_leaves_its_output_but_a_narrower_one_replaces
     cargo.configure(responder=lambda question: Answer(error="Down"))
     await stopped(fit, "was left as it was", job="again", **step)
 
-    assert (await run(fit, job="open", where=lambda row: False, **step)).output
+    assert (await run(fit, job="open", where=lambda row: row["fit_answer"]["size"] == 2, **step)).output
 
 
 @pytest.mark.parametrize(
@@ -199,3 +202,71 @@ async def test_details_are_kept_with_each_answer_and_reach_other_workers(run, ca
         assert row["cargo_sources"][0].startswith("https://")
         assert row["cargo_tokens"] > 10
         assert 0 <= row["cargo_score"] <= 1
+
+
+async def test_an_earlier_step_that_was_cut_short_does_not_cut_the_last_ones_output(
+    run, stopped, cargo, tmp_path
+):
+    first = {"column_prefix": "a_", "on_prompt_change": "ask_again"}
+    last = {"prompt": "Open {a_answer}", "job": "open", "to": tmp_path / "out.csv"}
+    await run(await run(companies(6), **first), **last)
+    with pytest.raises(InputError, match="limit=2 would cut it down"):
+        await run(await run(companies(6), limit=2, **first), **last)
+
+    cargo.configure(credits_per_answer=1)
+    capped = await stopped(companies(6), prompt="Rate {Company}", max_credits=4, **first)
+    await stopped(capped, "was left as it was", **last)
+    assert {row["cargo_status"] for row in read_csv(tmp_path / "out.csv")} == {"success"}
+
+
+async def test_a_refresh_with_the_same_answers_asks_no_later_step_again(run):
+    for sent in (3, 0):
+        first = await run(companies(3), column_prefix="a_", max_age=0)
+        assert (first.sent, (await run(first, prompt=json.dumps, job="open")).sent) == (3, sent)
+
+
+async def test_a_typed_parameter_keeps_a_results_rows(fit):
+    assert list(TypeAdapter(BatchResult[Fit]).validate_python(fit).rows()) == list(fit.rows())
+
+
+@pytest.fixture
+def crm(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "crm.db")) as crm:
+        crm.executescript(
+            "CREATE TABLE leads (id INTEGER, Company TEXT, note TEXT, status TEXT, zip STRING);"
+            "INSERT INTO leads (id, Company) VALUES (1, 'Acme'); CREATE VIEW recent AS SELECT * FROM leads"
+        )
+    return f"sqlite:///{tmp_path}/crm.db"
+
+
+@pytest.mark.parametrize("source", ["query", "view", "earlier step"])
+async def test_a_prompt_that_reads_what_is_written_back_is_refused(run, cargo, crm, source):
+    leads = Table(crm, "leads", key="id", columns={"note": "cargo_answer"})
+    records = Query(crm, "SELECT * FROM leads") if source == "query" else Table(crm, "recent")
+    options = {"to": leads}
+    if source == "earlier step":
+        records, options = await run(leads, to=leads), {"column_prefix": "b_"}
+    with pytest.raises(InputError, match="paid for on every run"):
+        await run(records, prompt="Open {Company}: {note}", job="open", **options)
+    assert not opened(cargo)
+
+
+async def test_a_row_that_is_skipped_for_its_status_keeps_it(run, crm):
+    leads = Table(crm, "leads", key="id", columns={"note": "cargo_answer", "status": "cargo_status"})
+    nights = [await run(leads, to=leads, where=lambda row: row["status"] != "success") for _ in range(3)]
+
+    assert [night.written for night in nights] == [1, 0, 0]
+
+
+async def test_text_that_sqlite_would_turn_into_a_number_is_not_written(stopped, cargo, crm):
+    cargo.configure(responder=lambda question: "01234")
+    leads = Table(crm, "leads", key="id", columns={"zip": "cargo_answer"})
+
+    assert (await stopped(leads, "declare the column as TEXT", to=leads)).written == 0
+
+
+@pytest.mark.parametrize("end", ["&password=hunter2", ";password=hunter2", "?password=ab@hunter2"])
+def test_a_password_in_the_wrong_place_is_not_shown(end):
+    with pytest.raises(InputError, match="is not a URL like") as caught:
+        resolve(f"postgresql://ann@127.0.0.1:9/db{end}")
+    assert "hunter2" not in str(caught.value)

@@ -160,17 +160,31 @@ class Job:
             )
 
     @reconnecting
-    def final_costs(self, names: Collection[str]) -> dict[str, float]:
-        """What those of some runs cost that are over, and all of whose attempts have been collected."""
-        has_open = runs.c.id.in_(sa.select(attempts.c.sender).where(attempts.c.job == self.id))
-        with self.reading() as connection:
-            every = connection.execute(
-                sa.select(runs, has_open.label("has_open")).where(runs.c.job == self.id)
-            ).all()
-        priced = sum(run.priced for run in every)
+    def final_costs(self, names: Collection[str], *, estimating: bool = False) -> dict[str, float]:
+        """What those of some runs cost that are over, and all of whose attempts have been collected.
+
+        Args:
+            estimating: Also for those with open attempts, whose messages then count at the dearest price.
+        """
+        if not names:
+            return {}
+        sizes = sa.select(attempts.c.sender, sa.func.sum(attempts.c.size))
+        with self.locked() as (connection, _):
+            sizes = sizes.where(attempts.c.job == self.id).group_by(attempts.c.sender)
+            still_open = {row[0]: row[1] for row in connection.execute(sizes)}
+            every = connection.execute(sa.select(runs).where(runs.c.job == self.id)).all()
+            now, over = self.database.now(connection), []
+            for run in (run for run in every if run.id in names and (estimating or run.id not in still_open)):
+                # This journal has all that its own runs sent. One that has only stalled must start anew.
+                is_ours = run.journal == self.database.identity and not is_alive(self.database, run, now)
+                if is_ours and not run.ended:
+                    self.end_run(connection, run, now)
+                over += [run] if run.complete or is_ours or estimating else []
+        priced, dearest = sum(run.priced for run in every), max((run.dearest for run in every), default=0.0)
         price = sum(run.spent for run in every) / priced if priced else 0.0
-        over = (run for run in every if run.id in names and run.complete and not run.has_open)
-        return {run.id: run.spent + run.unpriced * price for run in over}
+        return {
+            run.id: run.spent + run.unpriced * price + still_open.get(run.id, 0) * dearest for run in over
+        }
 
     @reconnecting
     def tried_keys(self) -> set[bytes]:

@@ -7,7 +7,7 @@ import socket
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -90,6 +90,8 @@ class Worker:
         self.answers, job = answers, answers.job
         self.job, self.identity, self._policy = job, identity, policy
         self.told_to_cancel = False
+        self.runs_of_budget: Collection[str] = ()
+        """Those whose dearest record counts however old they are, as they share this run's budget."""
         self._confirmed_at = self._confirmed_on_wall = self._beat_at = self._touched_at = 0.0
         self._unfinished_claim: str | None = None
         self._handed_over: set[str] = set()
@@ -319,6 +321,7 @@ class Worker:
         for run in connection.execute(sa.select(runs).where(runs.c.job == self.job.id)):
             # One dear answer of an earlier night must not hold back every later one.
             is_recent = run.scope == self.identity.scope or run.seen_at >= self._policy.started_at
+            is_recent |= run.id in self.runs_of_budget
             spend = Spend(
                 run.spent, run.priced, run.unpriced, in_flight.get(run.id, 0), run.dearest * is_recent
             )

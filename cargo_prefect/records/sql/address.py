@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from cargo_prefect.api.errors import InputError
 
 _EMBEDDED = ("sqlite", "duckdb")
+_PASSWORD = re.compile(r"(password|pwd)\s*=", re.IGNORECASE)
 
 
 def resolve(connection: Any) -> sa.URL | sa.Engine:
@@ -74,12 +75,22 @@ def _parse(text: str) -> sa.URL:
     except (sa.exc.ArgumentError, ValueError):
         url = None
     # After a bare @ in a password, the rest of the password would be taken for the host, and shown.
-    if url is None or (url.password is not None and text.split(":", 2)[2].count("@") > 1):
+    # So would a `password=` that is not in the query, or whose value has one.
+    if url is None or _shows_a_password(url, text):
         raise InputError(
             "`connection` is not a URL like postgresql://user:password@host/database or sqlite:///leads.db. "
-            "Write it that way, with an @ in the password as %40."
+            "Write it that way, with an @ in the password as %40, and options after a ?."
         )
     return url
+
+
+def _shows_a_password(url: sa.URL, text: str) -> bool:
+    if url.get_backend_name() in _EMBEDDED:
+        return False
+    has_bare_at = url.password is not None and text.split(":", 2)[2].count("@") > 1
+    return has_bare_at or any(
+        _PASSWORD.search(part or "") for part in (url.username, url.password, url.host, url.database)
+    )
 
 
 def _engine_of_block(block: Any) -> Any:

@@ -12,7 +12,7 @@ from sqlalchemy.types import TypeEngine
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.records import names
 from cargo_prefect.records.sql.database import Database
-from cargo_prefect.records.sql.table import Table
+from cargo_prefect.records.sql.table import Query, Table
 
 TESTED_DIALECTS = ("sqlite", "postgresql", "duckdb")
 
@@ -92,6 +92,22 @@ def is_same_table(one: Table, other: Table) -> bool:
     if one.name.casefold() != other.name.casefold():
         return False
     return _identity(one) == _identity(other)
+
+
+def may_show(source: object, table: Table) -> bool:
+    """Whether `source` is a query or a view in the database of `table`, and so may show its columns."""
+    if not isinstance(source, Table | Query):
+        return False
+    database = Database(source.connection)
+    ours = Database(table.connection)
+    # One server can have many addresses, but a database's name is the same under each.
+    if database.is_missing or (database.file or database.url.database) != (ours.file or ours.url.database):
+        return False
+    if isinstance(source, Query):
+        return True
+    name, schema = source.name.casefold(), source.schema
+    views = database.run(lambda each: sa.inspect(each).get_view_names(schema), f"read {database.label}")
+    return name in map(str.casefold, views)
 
 
 def _identity(table: Table) -> object:

@@ -78,7 +78,9 @@ def converter_for(kind: Any, dialect: str) -> Converter:
     if dialect == "sqlite":
         # SQLite keeps any value in a column of any other type, and calls one that it does not know NUMERIC.
         is_decimal = isinstance(kind, sa.Numeric) and kind.precision
-        return Converter(_sqlite_value, frozenset({"integer", "number"}) if is_decimal else _ALL)
+        if is_decimal:
+            return Converter(_sqlite_value, frozenset({"integer", "number"}))
+        return Converter(_sqlite_numeric if isinstance(kind, sa.Numeric) else _sqlite_value, _ALL)
     if isinstance(kind, sa.Numeric):
         return Converter(_decimal(kind.precision, kind.scale), frozenset({"integer", "number"}))
     if isinstance(kind, sa.Uuid):
@@ -223,6 +225,8 @@ def _array(item: Converter) -> Callable[[Any], list[Any]]:
     return convert
 
 
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_PLAIN_NUMBER = re.compile(r"0|-?[1-9]\d{0,17}|-?(0|[1-9]\d{0,6})\.\d{0,7}[1-9]")
 _sqlite_text, _sqlite_integer = _text(None, "sqlite"), _integer(-(2**63), 2**63 - 1)
 
 
@@ -230,6 +234,13 @@ def _sqlite_value(value: Any) -> Any:
     if isinstance(value, int):
         return _sqlite_integer(value)
     return value if isinstance(value, float | bytes) else _sqlite_text(value)
+
+
+def _sqlite_numeric(value: Any) -> Any:
+    """Such a column stores text that reads as a number as that number."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value) and not _PLAIN_NUMBER.fullmatch(value):
+        raise UnfitError("text that SQLite would turn into a number; declare the column as TEXT")
+    return _sqlite_value(value)
 
 
 def _other(dialect: str) -> Callable[[Any], Any]:

@@ -50,6 +50,8 @@ class TableOutput:
             )
         self.is_source = isinstance(source, Table) and catalog.is_same_table(source, table)
         """Whether the rows were read from this very table."""
+        self.feeds_source = self.is_source or catalog.may_show(source, table)
+        """Whether what is written may be read back as the next run's input."""
         self._inserts = not (table.columns or self.is_source)
 
     def written_columns(self, columns: list[Column]) -> set[str]:
