@@ -105,7 +105,10 @@ class BudgetHold:
             async with asyncio.timeout(seconds):
                 entries = await self._settle_ended(await self._files.read())
                 if self._run in entries and entries[self._run].state != "final":
-                    await self._write(self.credits, "left")
+                    costs = await self._journal.do(
+                        partial(self._job.final_costs, [self._run], estimating=True)
+                    )
+                    await self._write(costs.get(self._run) or self.credits, "left")
         except (CargoError, TimeoutError):
             if self._written:
                 self._notice(

@@ -102,7 +102,7 @@ async def test_an_interrupted_run_holds_what_it_left_open(spend, client, cargo):
     await until(lambda: len(cargo.ledger()) > 2)
     await interrupt(running)
     info = await describe(client)
-    assert info.spent + info.held >= len(cargo.ledger())
+    assert info.spent + info.held == len(cargo.ledger())
 
     cargo.configure(latency=0)
     cargo.advance(400)
