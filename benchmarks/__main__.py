@@ -1,4 +1,4 @@
-"""`python -m benchmarks [CASE...]`. All the cases take about 45 minutes."""
+"""`python -m benchmarks [CASE...]`. All the cases take about 80 minutes."""
 
 import argparse
 import io
