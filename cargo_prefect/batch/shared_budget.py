@@ -56,6 +56,9 @@ class BudgetHold:
     async def meet(self, demand: Demand) -> bool:
         """Hold more if the run wants more. Returns whether it got any."""
         self._demand, before = demand, self.credits
+        if self._written and demand.used > self._written.held + ROUNDING:  # A record cost more than expected.
+            async with self._turn:
+                await self._write(self.credits)
         if demand.wanted <= before + ROUNDING or time.monotonic() < self._ask_again_at:
             return False
         async with self._turn:
@@ -125,11 +128,13 @@ class BudgetHold:
     async def _free(self) -> float:
         """What others do not hold. Records of unknown price go one at a time, as each may cost it all."""
         others, now = await self._others(), self._client.now()
-        if self._demand.least - self._demand.used < 2 * FIRST_HOLD and any(
+        unpriced = sum(
             entry.is_live(now) and ROUNDING < entry.held - entry.spent < 10 * FIRST_HOLD for entry in others
-        ):
+        )
+        price = self._demand.least - self._demand.used
+        if unpriced and price < 2 * FIRST_HOLD:
             return 0.0
-        return self._budget.credits - sum(entry.held for entry in others)
+        return self._budget.credits - sum(entry.held for entry in others) - unpriced * price
 
     async def _others(self) -> list[Entry]:
         with self._refusal_explained():

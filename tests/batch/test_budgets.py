@@ -60,11 +60,13 @@ async def test_jobs_and_nights_share_it_until_it_is_raised(spend, client, cargo,
 
 @pytest.mark.parametrize(("rows", "stops"), [(30, True), (9, False)], ids=["too little", "just enough"])
 async def test_jobs_at_once_use_all_of_it_and_no_more(spend, cargo, via, rows, stops):
+    for job in "abc":  # So that each has a price.
+        await spend(job, 1, via=via)
     cargo.configure(latency=0.03, latency_sigma=0.5)
     results = await asyncio.gather(*(spend(job, rows, via=via) for job in "abc"))
 
     assert {result.stopped for result in results} == {"cap" if stops else None}
-    assert 28.9 < cargo.spent() <= 30 if stops else len(cargo.ledger()) == 27
+    assert len(cargo.ledger()) == (27 if not stops else 30 if via == "chat" else 29)
 
 
 async def test_workers_of_one_job_share_it(spend, cargo, journal):

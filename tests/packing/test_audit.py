@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from functools import partial
+from statistics import fmean
 
 import pytest
 
@@ -30,7 +31,7 @@ async def test_a_faithful_model_passes_at_the_default_target(run, cargo, via):
 
     assert Counter(sizes(cargo)) == {20: 65, 1: 138}
     assert_right_and_accounted_for(result, cargo, 1300)
-    audit, single = result.audit, min(charge.credits for charge in cargo.ledger())
+    audit, single = result.audit, fmean(c.credits for c in cargo.ledger() if len(c.prompts) == 1)
     assert (audit.passed, audit.size, audit.sample, audit.agreement) == (True, 20, 138, 1)
     assert 0.9 < audit.bound < 0.95
     assert audit.credits == pytest.approx(138 * single)
@@ -241,9 +242,10 @@ async def test_an_estimate_foretells_the_credits_and_starts_no_audit(client, req
 
 
 async def test_an_unpacked_estimate_says_what_packing_would_save(client, request_for, run, cargo):
-    estimate = await estimate_batch(client, request_for(companies(900), pack=None), 5)
+    cargo.add_agent("Wordy", systemPrompt="Label it. " * 150)
+    estimate = await estimate_batch(client, request_for(companies(900), "Wordy", pack=None), 5)
     assert f"With pack={estimate.pack_size} it would be about" in estimate.summary()
-    result = await run(companies(900), pack=estimate.pack_size)
+    result = await run(companies(900), agent="Wordy", pack=estimate.pack_size)
     assert estimate.packed_credits == pytest.approx(result.credits, rel=0.1)
 
     few = await estimate_batch(client, request_for(companies(100), pack=None, job="few"), 5)
