@@ -14,7 +14,7 @@ from cargo_prefect.api.once import SETTLE
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.schema import AnswerT, SchemaOf
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT
-from cargo_prefect.records import Records, Table
+from cargo_prefect.records import Links, Records, Table
 
 Via = Literal["chat", "server"]
 OnChange = Literal["stop", "reuse", "ask_again"]
@@ -109,6 +109,9 @@ class BatchRequest(Generic[AnswerT]):
     limit: int | None = None
     dry_run: bool = False
     encoding: str | None = None
+    quoted: bool | None = None
+    sheet: str | None = None
+    links: Links | None = None
     column_prefix: str = "cargo_"
     journal: JournalLocation = None
 

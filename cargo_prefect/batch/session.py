@@ -329,4 +329,12 @@ def _input_of(request: BatchRequest) -> tuple[Prompt, Source | EarlierRows, Reco
         return prompt, EarlierRows(rows), rows.origin, rows.layout
     prompt, records = Prompt(request.prompt), cast(Records, request.records)
     origin = records if isinstance(records, str | os.PathLike | Table | Query) else ()
-    return prompt, Source(records, encoding=request.encoding, fields=prompt.fields), origin, None
+    source = Source(
+        records,
+        encoding=request.encoding,
+        quoted=request.quoted,
+        sheet=request.sheet,
+        links=request.links,
+        fields=prompt.fields,
+    )
+    return prompt, source, origin, None

@@ -68,6 +68,11 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Show prompts and how many are new, for free.")
 @click.option("--estimate", type=int, metavar="N", help="Answer only a sample of N, and project the rest.")
 @click.option("--encoding", help="Of the input.  [default: UTF-8]")
+@click.option(
+    "--quoted/--unquoted", default=None, help="Whether double quotes enclose a CSV or TSV cell, or are text."
+)
+@click.option("--sheet", metavar="NAME", help="The sheet to read, if several have the prompt's fields.")
+@click.option("--links", type=click.Choice(["text", "address"]), help="What a sheet's linked cell gives.")
 @click.option("--column-prefix", help="Of the result columns.  [default: cargo_]")
 @click.option("--details", is_flag=True, help="Add each answer's sources, tokens and score.")
 @journal_options

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from cargo_prefect.records.cells import MAX_RECORD_SIZE
 from cargo_prefect.records.output import Output
 from cargo_prefect.records.prompt import Prompt
+from cargo_prefect.records.reader import Links
 from cargo_prefect.records.source import Records, Source
 from cargo_prefect.records.sql.table import Query, Table
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MAX_RECORD_SIZE",
+    "Links",
     "Output",
     "Prompt",
     "Query",

@@ -44,7 +44,13 @@ def _rows(file: TextIO, reading: Reading) -> Iterator[tuple[int, grid.Cells]]:
                 raise reading.error(parser.line_num + 1, reading.wrong_encoding)
             yield line
 
-    parser = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
+    parser = csv.reader(
+        lines(),
+        delimiter=separator,
+        quotechar=None if reading.quoted is False else '"',
+        skipinitialspace=spaced,
+        strict=True,
+    )
     try:
         for cells in parser:
             yield start, cells

@@ -18,7 +18,11 @@ def read_xlsx(path: str, reading: Reading) -> Numbered:
                 book.get_sheet_by_name(about.name, load_merged_cells=False)
                 for about in book.sheets_metadata
                 if about.typ == calamine.SheetTypeEnum.WorkSheet
-                and about.visible == calamine.SheetVisibleEnum.Visible
+                and (
+                    about.name == reading.sheet
+                    if reading.sheet
+                    else about.visible == calamine.SheetVisibleEnum.Visible
+                )
             )
             sheet = _choose(sheets, reading)
     except calamine.CalamineError as error:

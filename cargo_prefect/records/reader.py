@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TextIO
+from typing import Literal, TextIO
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records.cells import Row
 
 Numbered = Iterator[tuple[int, Row]]
+Links = Literal["text", "address"]
 
 
 @dataclass
@@ -19,6 +20,9 @@ class Reading:
     suffix: str = ""
     unit: str = "row"
     encoding: str | None = None
+    quoted: bool | None = None
+    sheet: str | None = None
+    links: Links | None = None
     fields: tuple[str, ...] = ()
     columns: list[str] = field(default_factory=list)
     is_array: bool = False

@@ -20,7 +20,7 @@ from cargo_prefect.records.read_objects import (
     read_parquet,
 )
 from cargo_prefect.records.read_xlsx import read_xlsx
-from cargo_prefect.records.reader import Numbered, Reading
+from cargo_prefect.records.reader import Links, Numbered, Reading
 from cargo_prefect.records.sql.table import Query, Table
 from cargo_prefect.records.storage import DataFile
 
@@ -67,10 +67,21 @@ class Source:
     one is refused before its first record.
     """
 
-    def __init__(self, records: Records, *, encoding: str | None = None, fields: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        records: Records,
+        *,
+        encoding: str | None = None,
+        quoted: bool | None = None,
+        sheet: str | None = None,
+        links: Links | None = None,
+        fields: Iterable[str] = (),
+    ) -> None:
         self._records: Any = records
         self._file = DataFile(records) if isinstance(records, str | os.PathLike) else None
-        self._reading = Reading(encoding=encoding, fields=tuple(fields))
+        self._reading = Reading(
+            encoding=encoding, quoted=quoted, sheet=sheet, links=links, fields=tuple(fields)
+        )
         if self._file:
             self._file.require_suffix(_READERS, "read")
             self._reading.name, self._reading.suffix = self._file.name, self._file.suffix
