@@ -213,7 +213,10 @@ class Batches(Resource):
             except (ValueError, OSError, EOFError, csv.Error):
                 raise OutcomeUnknownError("Cargo's export is garbled.") from None
 
-        return await retrying(attempt, safe=True, patience=self._patience)
+        def warn(error: BaseException) -> None:
+            self._log.failed("Cargo's export of a batch could not be read.", retrying=True)
+
+        return await retrying(attempt, safe=True, patience=self._patience, on_retry=warn)
 
 
 def _target(action: Mapping[str, Any]) -> JSON:

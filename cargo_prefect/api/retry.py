@@ -35,17 +35,33 @@ def _pause(state: RetryCallState) -> float:
     return 0.0 if limited else _backoff(state)
 
 
-async def retrying(attempt: Callable[[], Awaitable[T]], *, safe: bool, patience: Callable[[], float]) -> T:
-    """Repeat `attempt` for up to `patience()` seconds after its first failure."""
+async def retrying(
+    attempt: Callable[[], Awaitable[T]],
+    *,
+    safe: bool,
+    patience: Callable[[], float],
+    on_retry: Callable[[BaseException], None],
+) -> T:
+    """Repeat `attempt` for up to `patience()` seconds after its first failure.
+
+    `on_retry` is given each error after which it is repeated.
+    """
+
+    def before_sleep(state: RetryCallState) -> None:
+        if state.outcome and (error := state.outcome.exception()):
+            on_retry(error)
+
     try:
         return await attempt()  # Outside tenacity, whose set-up costs a third of a request.
     except (UnavailableError, OutcomeUnknownError) as error:
         if not may_repeat(error, safe):
             raise
+        on_retry(error)
     policy = AsyncRetrying(
         retry=retry_if_exception(lambda error: may_repeat(error, safe)),
         wait=_pause,
         stop=lambda state: (state.seconds_since_start or 0) + state.upcoming_sleep >= patience(),
+        before_sleep=before_sleep,
         reraise=True,
     )
     try:

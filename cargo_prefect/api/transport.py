@@ -19,6 +19,7 @@ from yarl import URL
 from cargo_prefect.api import errors
 from cargo_prefect.api.connections import Connections, Guard, Request, Response
 from cargo_prefect.api.environment import DEFAULT_BASE_URL
+from cargo_prefect.api.request_log import RequestLog
 from cargo_prefect.api.retry import LongPauseError, RateLimitedError, retrying
 from cargo_prefect.api.secrets import MASK, secrets_in
 from cargo_prefect.api.throttle import MAX_REQUESTS, MOST_REQUESTS, shared_throttle
@@ -76,6 +77,7 @@ class Transport:
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
         self._turn = asyncio.Lock()
         self._connections = Connections()
+        self._log = RequestLog()
         self._last_reply: tuple[str, float] | None = None
         self._workspace_checked = workspace_uuid is None
 
@@ -144,12 +146,21 @@ class Transport:
         request = Request(method, url, headers, content)
         what = f"{method} {path}"
         repeatable = method != "POST" if safe is None else safe
+        failed_status: int | None = None
+
+        def warn(error: BaseException, retrying: bool = True) -> None:
+            # The error for a status holds Cargo's own text, which may quote a record.
+            cause = f"Cargo answered {what} with {failed_status}." if failed_status else str(error)
+            self._log.failed(cause, retrying=retrying)
 
         async def attempt() -> Any:
+            nonlocal failed_status
+            failed_status = None
             response = await self._throttled(request, what, guard)
             if response.is_redirect:
                 raise self._redirected(response, what, repeatable)
             if not response.is_success:
+                failed_status = response.status
                 raise self._failure(response, what, body)
             if not response.content.startswith(signature):
                 raise errors.OutcomeUnknownError(
@@ -157,7 +168,11 @@ class Transport:
                 )
             return response.content if raw else _decode(response, what, expect)
 
-        return await retrying(attempt, safe=repeatable, patience=self._patience)
+        try:
+            return await retrying(attempt, safe=repeatable, patience=self._patience, on_retry=warn)
+        except errors.OutcomeUnknownError as error:
+            warn(error, retrying=False)
+            raise
 
     async def download(self, url: str) -> bytes:
         """Fetch a signed URL once. It is on another host, so it gets none of our headers."""
@@ -206,14 +221,19 @@ class Transport:
 
     async def _exchange(self, request: Request, what: str, guard: Guard | None = None) -> Response:
         seconds = _READ_TIMEOUT if request.method == "GET" else REQUEST_TIMEOUT
+        started = time.monotonic()
         try:
-            return await self._connections.exchange(request, seconds, guard)
+            response = await self._connections.exchange(request, seconds, guard)
         except (aiohttp.ClientError, OSError) as error:
             kind, unsent = type(error).__name__, isinstance(error, _NEVER_CONNECTED)
             if isinstance(error, aiohttp.ClientHttpProxyError):
                 kind, unsent = f"the proxy answered {error.status}", True
             elif type(error) is TimeoutError:
                 kind, unsent = f"too slow for the timeout of {seconds:g} s", False
+        else:
+            self._log.finished(what, response.status, started)
+            return response
+        self._log.finished(what, kind, started)
         # Raised unchained, because aiohttp's errors can hold the request's headers and a signed URL.
         if unsent:
             raise errors.UnavailableError(f"Could not connect to {request.url.host} ({kind}).")

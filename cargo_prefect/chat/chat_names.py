@@ -7,7 +7,6 @@ opened.
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator
 from enum import IntEnum
 
@@ -17,12 +16,11 @@ from cargo_prefect.api.chats import renamed_on_request
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import CargoError, ProtocolError
 from cargo_prefect.api.lock import process_lock
+from cargo_prefect.api.request_log import logger
 from cargo_prefect.chat.handle import MessageHandle
 
 _TIMEOUT = 4.0
 _RENAMES = "Cargo renames the chats that agent {!r} answers, so a retry could pay for a message again."
-
-_log = logging.getLogger(__name__)
 
 
 class _Finding(IntEnum):
@@ -76,7 +74,7 @@ async def check_chat_name(client: CargoClient, handle: MessageHandle, *, answere
                 found = _Finding.RENAMED
             _findings[key] = max(found, _findings.get(key, found))
             if renamed:
-                _log.warning("%s This chat's name is being put back.", _RENAMES.format(handle.agent_name))
+                logger.warning("%s This chat's name is being put back.", _RENAMES.format(handle.agent_name))
                 path = f"ai/chats/{segment(handle.chat_uuid)}"
                 await client.request("PUT", path, body={"name": handle.chat_name})
 

@@ -22,8 +22,10 @@ from cargo_prefect.agents.spec_file import read_yaml
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.credentials import CargoCredentials
+from cargo_prefect.docstrings import ReadableSignature, with_args
 from cargo_prefect.markup import plain
 from cargo_prefect.reporting.artifacts import delivered
+from cargo_prefect.tasks.run_log import log_to_runs
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,6 +34,7 @@ R = TypeVar("R")
 _CLEAN_UP_SECONDS = 25.0
 # The parameters that can say which agent a run is about, best first.
 _SUBJECTS = ("agent", "spec", "handle", "name", "template")
+_CARGO_ARG = "cargo: The credentials of the workspace, such as `CargoCredentials.load(name)`."
 
 
 class CargoTask(Task[..., Any]):
@@ -92,6 +95,8 @@ def async_task(
                 f"not {type(cargo).__name__}. Use CargoCredentials.load(name) or CargoCredentials.from_env()."
             )
 
+        log_to_runs()
+
         async def call() -> R:
             async with delivered(), cargo.get_client() as client:
                 return await function(client, *args, **kwargs)
@@ -100,7 +105,9 @@ def async_task(
 
     signature = inspect.signature(function)
     cargo = inspect.Parameter("cargo", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=CargoCredentials)
-    signature = signature.replace(parameters=[cargo, *list(signature.parameters.values())[1:]])
+    parameters = [cargo, *list(signature.parameters.values())[1:]]
+    signature = ReadableSignature(parameters, return_annotation=signature.return_annotation)
+    run.__doc__ = with_args(function.__doc__, _CARGO_ARG)
     task: Task[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]] = _task(run, function, signature)
     return task
 
@@ -128,6 +135,7 @@ def sync_task(task: Task[P, Coroutine[Any, Any, R]]) -> Task[P, R]:
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         return run_in_thread(task.fn(*args, **kwargs))
 
+    run.__doc__ = task.fn.__doc__
     twin: Task[P, R] = _task(run, task.fn, inspect.signature(task.fn))
     return twin
 
@@ -135,7 +143,6 @@ def sync_task(task: Task[P, Coroutine[Any, Any, R]]) -> Task[P, R]:
 def _task(run: Any, like: Callable[..., Any], signature: inspect.Signature) -> Any:
     run.__name__ = like.__name__
     run.__qualname__ = f"{run.__qualname__}.{like.__name__}"
-    run.__doc__ = like.__doc__
     run.__signature__ = signature
     # Two blocks that differ only in their secret share a cache key, so a cache could cross workspaces.
     task = CargoTask(run, name=like.__name__, cache_policy=NO_CACHE)
