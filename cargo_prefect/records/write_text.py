@@ -64,3 +64,8 @@ def _inert(cell: Any) -> str:
         return text
     bare = text.strip(_SKIPPED)
     return f"'{text}" if bare and bare[0] in _SIGNS and not _HARMLESS.fullmatch(bare) else text
+
+
+def unguarded(cell: Any) -> Any:
+    """A cell as it was before `write_csv` put an apostrophe in front of it."""
+    return cell[1:] if isinstance(cell, str) and cell[:1] == "'" and _inert(cell[1:]) == cell else cell
