@@ -20,7 +20,13 @@ _WIDTH = 100
 
 
 class Change(BaseModel):
-    """One difference. `old` is None for what is added, and `new` for what is removed."""
+    """One difference between what an agent has and what it should have.
+
+    Attributes:
+        field: The spec's field that differs.
+        old: Its present value, with secrets masked. None for something that is added.
+        new: Its wanted value, with secrets masked. None for something that is removed.
+    """
 
     field: str
     old: Any = None

@@ -61,12 +61,20 @@ Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 
 
 class Knowledge(Part):
-    """One source of knowledge. A bare string or path stands for `path`: a file, a folder or a glob."""
+    """One source of an agent's knowledge. Give exactly one kind; a bare string or path stands for `path`.
+
+    Attributes:
+        path: A local file, folder or glob.
+        text: The content itself. It needs a `name`.
+        name: What the agent sees it as, such as `pricing.md`. By default a file's relative path.
+        cargo_file: A file that is already on Cargo, by path or uuid.
+        cargo_folder: A folder that is already on Cargo, by path or uuid.
+        cargo_library: A library, by name or uuid. The files that it holds at each apply are attached.
+    """
 
     path: Text | None = None
     text: Text | None = None
     name: Name | None = None
-    """What the agent sees it as. Required with `text`."""
     cargo_file: Text | None = None
     cargo_folder: Text | None = None
     cargo_library: Text | None = None
@@ -95,6 +103,13 @@ class Knowledge(Part):
 
 
 class Icon(Part):
+    """An agent's icon in Cargo. A bare emoji stands for `face`.
+
+    Attributes:
+        face: An emoji.
+        color: Its background.
+    """
+
     face: Text
     color: Literal["grey", "green", "purple", "yellow", "blue", "red"] = "blue"
 
@@ -107,7 +122,13 @@ class Icon(Part):
 
 
 class Heartbeat(Part):
-    """Wakes each chat every `interval_minutes`, and spends, until it holds `max_messages`."""
+    """Has Cargo wake each of the agent's chats on a timer. Every beat spends credits.
+
+    Attributes:
+        interval_minutes: The time between two beats.
+        max_messages: A chat is no longer woken once it holds this many messages.
+        prompt: What the agent is told at each beat.
+    """
 
     interval_minutes: Annotated[int | float, BeforeValidator(_not_a_flag), Field(gt=0)]
     max_messages: Count
@@ -118,6 +139,13 @@ class Heartbeat(Part):
 
 
 class Evaluator(Part):
+    """Has Cargo score each of the agent's replies.
+
+    Attributes:
+        rubric: What a good reply is.
+        threshold: The score that counts as a pass.
+    """
+
     rubric: Text
     threshold: Annotated[Number, Field(ge=0)]
 
@@ -126,7 +154,12 @@ class Evaluator(Part):
 
 
 class SuggestedAction(Part):
-    """A question that Cargo offers to people who open a chat, with the slugs of the actions it uses."""
+    """A question that Cargo offers to people who open a chat. A bare string stands for `text`.
+
+    Attributes:
+        text: The question.
+        actions: The slugs of the agent's actions that it uses.
+    """
 
     text: Text
     actions: list[str] = []
@@ -143,7 +176,18 @@ _CRON_LIMITS = (59, 23, 31, 12, 7)
 
 
 class Trigger(Part):
-    """A `cron` schedule that sends `text`, or the events of an integration's connector."""
+    """A `cron` schedule that sends `text`, or the events of an integration's connector.
+
+    Attributes:
+        name: Its name, which must be unique within the agent.
+        cron: A schedule of five fields, such as `0 9 * * 1-5`.
+        text: The message that a schedule sends.
+        integration_slug: The service whose events start the agent, in place of `cron`.
+        connector_uuid: The connector to use, in place of that service's default one.
+        config: Which of its events count, in Cargo's form.
+        description: What it is for.
+        type: `cron` or `connector`. The other fields already tell.
+    """
 
     name: Text
     cron: Name | None = None
@@ -182,7 +226,11 @@ class Trigger(Part):
 
 
 class Harness(Part):
-    """A coding agent. Any field besides `slug`, such as `repository`, goes to Cargo as it is given."""
+    """A coding agent. Any field besides `slug`, such as `repository`, goes to Cargo as it is given.
+
+    Attributes:
+        slug: Which coding agent runs it.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -197,16 +245,21 @@ class Harness(Part):
 
 
 class Case(Part):
-    """One test of a candidate release. It passes if all that it states holds."""
+    """One test of a candidate release. It passes if all that it states holds.
+
+    Attributes:
+        prompt: The message to send.
+        name: What the report calls it.
+        expect: Fields of the structured answer, by name or dotted path, and their values.
+        contains: Words that the answer's text must hold, in any letter case.
+        check: A function that takes the `Reply` and returns True, or its place: 'checks.py:is_polite'.
+    """
 
     prompt: Name
     name: str | None = None
     expect: JSON = {}
-    """Fields of the structured answer, by name or dotted path, and their values."""
     contains: Annotated[list[Text], BeforeValidator(as_list)] = []
-    """Words that the answer's text must hold, in any letter case."""
     check: Any = None
-    """A function that takes the `Reply` and returns True, or its place: 'checks.py:is_polite'."""
 
     @model_validator(mode="after")
     def _tests_something(self) -> Self:
@@ -218,12 +271,18 @@ class Case(Part):
 
 
 class Gate(Part):
-    """Cases that a changed release must pass before it goes live. A bare list stands for `cases`."""
+    """Cases that a changed release must pass before it goes live. A bare list stands for `cases`.
+
+    Attributes:
+        cases: The tests. Each is one paid message.
+        pass_rate: The share of them that must pass.
+        actions: Whether the candidate may use its actions and MCP clients, and write, during the test.
+        timeout: Seconds to wait for one answer.
+    """
 
     cases: Annotated[Many[Case], Field(min_length=1)]
     pass_rate: Annotated[Number, Field(gt=0, le=1)] = 1.0
     actions: bool = False
-    """Whether the candidate may use its actions and MCP clients, and write, during the test."""
     timeout: Annotated[Number, Field(gt=0)] = 600.0
 
     @classmethod
@@ -237,13 +296,47 @@ class AgentSpec(Part):
     ```python
     AgentSpec(name="Account scorer", model="gpt-6-luna", knowledge=["docs/profile.md"])
     ```
+
+    Attributes:
+        name: The agent's name, by which it is found. It is created if there is none.
+        uuid: The agent's uuid. Give it to rename the agent, or if two share the name.
+        template: The slug of a template. It only starts an agent that was never deployed.
+        description: What Cargo shows under its name.
+        icon: An emoji, or `{face, color}`.
+        folder: Its folder on Cargo: a uuid, or a path that is created if missing.
+        system_prompt: Its standing instructions. Cargo evaluates anything between `{{` and `}}`.
+        system_prompt_file: A file that holds them, in place of `system_prompt`.
+        model: A model's slug or name, such as `gpt-6-luna`. `list_models` gives them with their prices.
+        connector_uuid: The connector that serves `model`. By default it keeps its own, or gets the default
+            one.
+        temperature: From 0 to 2. Use 0 to classify, so that equal rows get equal answers.
+        max_steps: The most steps, such as tool calls, for one reply.
+        with_reasoning: Whether the model reasons before it answers. Not every model can.
+        output_schema: The shape of its answers: a Pydantic model, a JSON Schema, or the path of one in
+            JSON or YAML.
+        heartbeat: `{interval_minutes, max_messages, prompt}`. Every chat of the agent then goes on
+            spending.
+        evaluator: `{rubric, threshold}`, by which Cargo scores each reply.
+        capabilities: Built-in abilities, such as `webSearch`. Like each list here, it replaces the whole
+            list.
+        actions: The tools, agents and connector actions that it may call; see `agents.Action`.
+        resources: The data models and files on Cargo that it may use; see `agents.DataResource`.
+        knowledge: Local files, folders, globs or texts to store and attach; see `agents.Knowledge`.
+        output_folder: A folder on Cargo that it may write to. It cannot overlap the knowledge.
+        mcp_clients: The outside MCP servers that it may call; see `agents.McpClient`.
+        suggested_actions: Questions that Cargo offers to people who open a chat.
+        triggers: Schedules and connector events that start it; see `agents.Trigger`.
+        harness: Makes it a coding agent: `claudeCode`, `codex`, `openCode` or `deepAgents`, or `{slug,
+            …}`.
+        connectors: By integration, the connector for whatever names none, in place of the default one.
+        data_models: By integration, the data model for the template's resources.
+        gate: Test cases that a changed release must pass before it goes live; see `agents.Gate`.
+        base_dir: What relative paths start from. `from_file` sets it.
     """
 
     name: Name
     uuid: str | None = None
-    """Names the agent beyond doubt, and lets `name` change."""
     template: Text | None = None
-    """The starting point of an agent that was never deployed."""
     description: str | None = None
     icon: Icon | Short | None = None
     folder: Name | None = None
@@ -255,7 +348,6 @@ class AgentSpec(Part):
     max_steps: Count | None = None
     with_reasoning: bool | None = None
     output_schema: Any = None
-    """A Pydantic model class, a JSON Schema, or the path of one in JSON or YAML."""
     heartbeat: Heartbeat | Short | None = None
     evaluator: Evaluator | Short | None = None
     capabilities: Many[Capability] | None = None
@@ -268,16 +360,17 @@ class AgentSpec(Part):
     triggers: Many[Trigger] | None = None
     harness: Harness | Short | None = None
     connectors: dict[str, str] = {}
-    """By integration, the connector for whatever names none, in place of the default one."""
     data_models: dict[str, str] = {}
-    """By integration, the data model for the template's resources."""
     gate: Gate | Short | None = None
     base_dir: Path | None = None
-    """What relative paths start from. `from_file` sets it."""
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a YAML spec. Its paths are relative to the file."""
+        """Read a YAML spec.
+
+        Args:
+            path: The file. The paths in it are relative to its folder.
+        """
         file = Path(path).expanduser()
         document = read_yaml(file)
         if not isinstance(document.value, dict):
@@ -345,10 +438,19 @@ class AgentSpec(Part):
         return spec
 
     def states(self, field: str) -> bool:
-        """Whether the spec gives the field, if only as None."""
+        """Whether the spec gives the field, if only as None.
+
+        Args:
+            field: The field's name.
+        """
         return field in self.model_fields_set
 
     def locate(self, path: str | os.PathLike[str]) -> Path:
+        """Resolve a path that the spec gives.
+
+        Args:
+            path: An absolute path, or one that is relative to `base_dir`.
+        """
         return locate(path, self.base_dir)
 
     def prompt(self) -> str | None:

@@ -32,6 +32,20 @@ def changes(**fields: Any) -> JSON:
 
 
 class Agent(Model):
+    """An agent on Cargo. Its prompt, model and equipment are in its releases.
+
+    Attributes:
+        uuid: Its id, which survives a rename.
+        workspace_uuid: The workspace that it belongs to.
+        name: Its name. Cargo lets two agents share one.
+        description: What Cargo shows under its name.
+        icon: Its `face`, an emoji, and `color`.
+        folder_uuid: The folder that holds it, or None at the top.
+        triggers: The schedules and connector events that start it, in Cargo's form.
+        deployed_release: The release that answers, or None if it was never deployed.
+        created_at: When it was created.
+    """
+
     uuid: str
     workspace_uuid: str
     name: str
@@ -64,7 +78,12 @@ class Agents(Resource):
         return [Agent.parse(agent) for agent in await read_agents(self)]
 
     async def get_agent(self, agent: AgentRef) -> Agent:
-        """The agent as it is now, given its name, its uuid or an older copy."""
+        """Read an agent as it is now.
+
+        Args:
+            agent: The agent's name or uuid, or an older copy of it. A name that two agents share is an
+                error.
+        """
         wanted = agent.uuid if isinstance(agent, Agent) else str(agent)
         if UUID.fullmatch(wanted):
             try:
@@ -86,7 +105,18 @@ class Agents(Resource):
         triggers: Sequence[Mapping[str, Any]] | None = None,
         settle: float = SETTLE,
     ) -> Agent:
-        """Create an empty agent, once even if the reply is lost. Cargo lets two agents share a name."""
+        """Create an empty agent, once even if the reply is lost. `apply_agent` also sets it up and deploys
+        it.
+
+        Args:
+            name: The agent's name. Cargo lets two agents share one, so this does not find an existing
+                agent.
+            description: What Cargo shows under its name.
+            icon: Such as `{"color": "blue", "face": "🤖"}`, which is the default.
+            folder_uuid: A folder of the kind `agent` to put it in.
+            triggers: Schedules or connector events that start it, in Cargo's form.
+            settle: Seconds to look for the result after a lost reply, before the request is sent again.
+        """
         body = payload(
             name=name, description=description, icon=icon, folder_uuid=folder_uuid, triggers=triggers
         )
@@ -102,14 +132,27 @@ class Agents(Resource):
         folder_uuid: str | Keep | None = KEEP,
         triggers: Sequence[Mapping[str, Any]] | Keep = KEEP,
     ) -> Agent:
-        """Change the fields that are given. None clears one, and `triggers` replaces them all."""
+        """Change an agent's own fields. Those that are left out stay, and no release is made.
+
+        Args:
+            agent: The agent's name or uuid, or an `Agent`.
+            name: Its new name.
+            description: Its new description. None clears it.
+            icon: Such as `{"color": "blue", "face": "🤖"}`.
+            folder_uuid: The folder to move it to. None moves it to the top.
+            triggers: All of its triggers, in Cargo's form. They replace the present ones.
+        """
         body = changes(name=name, description=description, icon=icon, folder_uuid=folder_uuid)
         if triggers is not KEEP:
             body["triggers"] = [without_schedule_id(trigger) for trigger in triggers]
         return await self._one(Agent, "agent", "PUT", f"ai/agents/{await self._agent_uuid(agent)}", body=body)
 
     async def delete_agent(self, agent: AgentRef) -> None:
-        """Delete an agent. Its stored knowledge files stay."""
+        """Delete an agent. Its stored knowledge files stay.
+
+        Args:
+            agent: The agent's name or uuid, or an `Agent`.
+        """
         await self._delete(f"ai/agents/{await self._agent_uuid(agent)}")
 
     async def _agent_uuid(self, agent: AgentRef) -> str:

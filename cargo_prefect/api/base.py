@@ -32,6 +32,11 @@ class Model(BaseModel):
 
     @classmethod
     def parse(cls, data: Any) -> Self:
+        """Read an entity from Cargo's JSON, or raise `ProtocolError`.
+
+        Args:
+            data: The JSON value. Its secrets are masked.
+        """
         try:
             return cls.model_validate(mask(data))
         except ValidationError as error:

@@ -45,6 +45,22 @@ _ACTION_FIELDS = (
 
 
 class Batch(Model):
+    """One action run over many records on Cargo's servers.
+
+    Attributes:
+        uuid: Its id.
+        workflow_uuid: The workflow that Cargo runs for each record.
+        status: Where it stands. `success` means that it has ended, and it may still hold failed runs.
+        error_message: Why the batch as a whole failed.
+        nodes: The workflow's steps, in Cargo's form.
+        runs_count: How many runs it has, one for each record.
+        executed_runs_count: How many of them have ended.
+        failed_runs_count: How many of them failed.
+        credits_used_count: What it has cost so far, if Cargo says.
+        created_at: When it was created.
+        finished_at: When it ended, or None while it runs.
+    """
+
     uuid: str
     workflow_uuid: str
     status: str
@@ -63,6 +79,15 @@ class Batch(Model):
 
 
 class Run(Model):
+    """One record's run within a batch, without its input and output.
+
+    Attributes:
+        uuid: Its id, for `get_run`.
+        status: Where it stands, such as `success` or `error`.
+        error_message: Why it failed.
+        executions: The steps that it took, in Cargo's form.
+    """
+
     uuid: str
     status: str
     error_message: str | None = None
@@ -70,7 +95,16 @@ class Run(Model):
 
 
 class RunResult(Model):
-    """What one record of a batch came to. `input` tells which record; the order means nothing."""
+    """The outcome of one record of a batch.
+
+    Attributes:
+        uuid: The run's id.
+        status: Where it stands, such as `success` or `error`.
+        error_message: Why it failed.
+        input: What the action was given. Match results to records by this, since their order means
+            nothing.
+        output: What the action returned.
+    """
 
     uuid: str
     status: str
@@ -81,10 +115,12 @@ class RunResult(Model):
 
 class Batches(Resource):
     async def start_batch(self, action: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> Batch:
-        """Run an agent, tool or connector `action` over `records`. This spends, and is never repeated.
+        """Run an agent, tool or connector action over records. This spends, and is never repeated.
 
-        `action` is `{"tool_uuid": …}`, `{"agent_uuid": …}` or `{"integration_slug": …, "action_slug": …}`.
-        Cargo would drop its `config`, so those inputs are copied into each record that lacks them.
+        Args:
+            action: `{"tool_uuid": …}`, `{"agent_uuid": …}` or `{"integration_slug": …, "action_slug": …}`.
+                Cargo would drop its `config`, so those inputs are copied into each record that lacks them.
+            records: The action's inputs, one mapping for each run.
         """
         target = _target(action)
         shared = target.pop("config", None)
@@ -96,7 +132,13 @@ class Batches(Resource):
     async def submit_batch(
         self, action: JSON, records: Sequence[Mapping[str, Any]], guard: Guard | None = None
     ) -> Batch:
-        """Start a batch whose `action` is already in Cargo's spelling."""
+        """Start a batch whose `action` is already in Cargo's spelling.
+
+        Args:
+            action: The action, with camelCase keys and its `kind`.
+            records: The action's inputs, one mapping for each run.
+            guard: Called just before the request goes out. It raises to hold the request back.
+        """
         body = {"action": {**action, "config": {}}, "records": records}
         try:
             return await self._one(
@@ -106,26 +148,48 @@ class Batches(Resource):
             raise OutcomeUnknownError(str(error)) from None
 
     async def get_batch(self, uuid: str) -> Batch:
-        """One batch, as it stands. A batch whose status is `success` can hold failed runs."""
+        """One batch, as it stands. A batch whose status is `success` can hold failed runs.
+
+        Args:
+            uuid: The batch's uuid, from `start_batch` or `list_batches`.
+        """
         return await self._one(Batch, "batch", "GET", f"orchestration/batches/{segment(uuid)}")
 
     async def list_batches(self, *, statuses: Sequence[str] | None = None) -> list[Batch]:
-        """The workspace's batches."""
+        """List the workspace's batches.
+
+        Args:
+            statuses: Only those with one of these statuses, such as `success`, `error` or `cancelled`.
+        """
         return [batch async for batch in self.iter_batches(payload(statuses=statuses))]
 
     async def iter_batches(self, filters: JSON) -> AsyncIterator[Batch]:
+        """Yield the batches that match, a page at a time.
+
+        Args:
+            filters: The query, in Cargo's spelling.
+        """
         async for item in self._pages("batches", "GET", "orchestration/batches/list", filters):
             yield Batch.parse(item)
 
     async def wait_for_batch(self, uuid: str, *, timeout: float = 3600) -> Batch:
-        """Poll until the batch has ended. After a timeout it goes on running."""
+        """Poll until the batch has ended. After a timeout it goes on running.
+
+        Args:
+            uuid: The batch's uuid.
+            timeout: Seconds to wait before `ReplyTimeoutError` is raised.
+        """
         async for _ in Polling(timeout, batch_pause):
             if (batch := await self.get_batch(uuid)).is_final:
                 return batch
         raise ReplyTimeoutError(f"Batch {uuid} is still {batch.status} after {timeout:g} s.")
 
     async def cancel_batch(self, uuid: str) -> None:
-        """Stop a batch. One that has already ended is left as it is."""
+        """Stop a batch. One that has already ended is left as it is.
+
+        Args:
+            uuid: The batch's uuid, from `start_batch` or `list_batches`.
+        """
         try:
             await self.request("POST", f"orchestration/batches/{segment(uuid)}/cancel", safe=True)
         except APIError as error:
@@ -133,14 +197,22 @@ class Batches(Resource):
                 raise
 
     async def get_batch_results(self, uuid: str) -> list[RunResult]:
-        """Each run's input and output, with JSON types. Cargo's export can lag behind the batch."""
+        """Read each run's input and output, with JSON types.
+
+        Args:
+            uuid: The batch's uuid. Cargo's export can lag behind a batch that has only just ended.
+        """
         batch = await self.get_batch(uuid)
         if (rows := await self.export_runs(batch)) is None:
             return await self.fetch_runs([run.uuid async for run in self.iter_runs(batch)])
         return [_result(row) for row in rows]
 
     async def export_runs(self, batch: Batch) -> list[JSON] | None:
-        """The rows of Cargo's JSON export, unmodelled since there can be very many. None if it refuses."""
+        """The rows of Cargo's JSON export, unmodelled since there can be very many. None if it refuses.
+
+        Args:
+            batch: The batch whose runs to export.
+        """
         rows: dict[str, JSON] = {}
         for offset in range(0, max(batch.runs_count, 1), EXPORT_PAGE):
             body = payload(
@@ -162,20 +234,37 @@ class Batches(Resource):
         return list(rows.values())
 
     async def download_batch(self, uuid: str) -> list[dict[str, str]]:
-        """A finished batch's CSV export: the input columns, extra ones included, and the outputs as text."""
+        """A finished batch's CSV export: the input columns, extra ones included, and the outputs as text.
+
+        Args:
+            uuid: The uuid of a batch that has ended.
+        """
         return await self._export(f"orchestration/batches/{segment(uuid)}/download", {}, _read_csv)
 
     async def list_runs(self, batch_uuid: str) -> list[Run]:
-        """A batch's runs, without their inputs and outputs."""
+        """List a batch's runs, without their inputs and outputs.
+
+        Args:
+            batch_uuid: The batch's uuid. For all inputs and outputs at once, use `get_batch_results`.
+        """
         return [run async for run in self.iter_runs(await self.get_batch(batch_uuid))]
 
     async def iter_runs(self, batch: Batch) -> AsyncIterator[Run]:
+        """Yield a batch's runs, a page at a time.
+
+        Args:
+            batch: The batch that they belong to.
+        """
         filters = payload(workflow_uuid=batch.workflow_uuid, batch_uuid=batch.uuid)
         async for item in self._pages("runs", "POST", "orchestration/runs/list", filters):
             yield Run.parse(item)
 
     async def get_run(self, uuid: str) -> RunResult:
-        """One run's input and output."""
+        """Read one run's input and output.
+
+        Args:
+            uuid: The run's uuid, from `list_runs`.
+        """
         reply = await self.request("GET", f"orchestration/runs/{segment(uuid)}", expect="run")
         run = Run.parse(reply["run"])
         return RunResult(
@@ -187,7 +276,11 @@ class Batches(Resource):
         )
 
     async def fetch_runs(self, uuids: Sequence[str]) -> list[RunResult]:
-        """The inputs and outputs of those runs that exist, at one request each."""
+        """The inputs and outputs of those runs that exist, at one request each.
+
+        Args:
+            uuids: The runs' uuids. The results come in any order.
+        """
         results, waiting = [], iter(uuids)
 
         async def fetch() -> None:

@@ -32,6 +32,20 @@ def harness_fields(harness: HarnessLike | None) -> JSON:
 
 
 class Chat(Model):
+    """A conversation with an agent.
+
+    Attributes:
+        uuid: Its id. Pass it to `ask` as `chat` to go on with it.
+        name: Its name. Those that this package makes start with `cargo-prefect`.
+        agent_uuid: The agent that answers in it.
+        release_uuid: The release that it was opened with.
+        heartbeat: Its heartbeat, in Cargo's form, if Cargo wakes it on a timer.
+        credits_used_count: What its messages have cost so far, if Cargo says.
+        last_message: Its latest message, without the text.
+        created_at: When it was created.
+        deleted_at: When it was deleted, if it was.
+    """
+
     uuid: str
     name: str | None = None
     agent_uuid: str | None = None
@@ -53,7 +67,17 @@ class Chats(Agents):
         harness: HarnessLike | None = None,
         repeatable: bool = False,
     ) -> Chat:
-        """Open a chat. With `repeatable`, a lost reply is retried and may leave an empty twin."""
+        """Open an empty chat, which is free. `ask` and `send_message` open their own.
+
+        Args:
+            name: A name by which `list_chats` can find it.
+            agent_uuid: The agent that will answer in it.
+            release_uuid: The release that should answer.
+            harness: For a coding agent, the harness's slug, or `{"slug": …}` with other fields such as
+                `repository`.
+            repeatable: Whether to send the request again after a lost reply, which may leave a second,
+                empty chat.
+        """
         body = await resolve_secrets(harness_fields(harness)) if harness else {}
         body |= payload(
             name=name, agent_uuid=agent_uuid, release_uuid=release_uuid, trigger={"type": "draft"}
@@ -66,7 +90,11 @@ class Chats(Agents):
         return chat
 
     async def get_chat(self, uuid: str) -> Chat:
-        """One chat, with its cost so far and the state of its last message."""
+        """Read one chat, with its cost so far and the state of its last message.
+
+        Args:
+            uuid: The chat's uuid, such as a reply's `chat_uuid` or a result row's `cargo_chat`.
+        """
         return await self._one(Chat, "chat", "GET", f"ai/chats/{segment(uuid)}")
 
     async def list_chats(
@@ -80,7 +108,19 @@ class Chats(Agents):
         created_after: datetime | None = None,
         created_before: datetime | None = None,
     ) -> list[Chat]:
-        """The chats that match, oldest first. `name` must match exactly."""
+        """List the chats that match every filter given, oldest first.
+
+        Args:
+            agent: Only this agent's, by its name or uuid.
+            name: Only those with exactly this name.
+            release_uuid: Only those of this release.
+            trigger_type: Only those that were started in this way. This package's chats have the type
+                `draft`.
+            message_statuses: Only those with a message in one of these states, such as `generating` or
+                `error`. Cargo may look only at a chat's last message.
+            created_after: Only those opened after this time.
+            created_before: Only those opened before this time.
+        """
         filters = payload(
             agent_uuid=(await self.get_agent(agent)).uuid if agent else None,
             name=name,
@@ -93,7 +133,12 @@ class Chats(Agents):
         return sorted([chat async for chat in self.iter_chats(filters)], key=lambda chat: chat.created_at)
 
     async def iter_chats(self, filters: JSON, *, with_deleted: bool = False) -> AsyncIterator[Chat]:
-        """The chats that match Cargo's own `filters`, in its order, a page at a time."""
+        """Yield the chats that match, in Cargo's order, a page at a time.
+
+        Args:
+            filters: The query, in Cargo's spelling.
+            with_deleted: Whether to keep deleted chats, if Cargo lists them.
+        """
         async for item in self._pages("chats", "GET", "ai/chats/list", filters):
             # Cargo may match a name by substring.
             if (with_deleted or not item.get("deletedAt")) and filters.get("name") in (
@@ -103,10 +148,19 @@ class Chats(Agents):
                 yield Chat.parse(item)
 
     async def rename_chat(self, uuid: str, name: str | None) -> Chat:
-        """Rename a chat. A chat that this package named can no longer be found by a retry."""
+        """Rename a chat. A chat that this package named can no longer be found by a retry.
+
+        Args:
+            uuid: The chat's uuid.
+            name: Its new name. None clears it.
+        """
         renamed_on_request.append(uuid)
         return await self._one(Chat, "chat", "PUT", f"ai/chats/{segment(uuid)}", body={"name": name})
 
     async def delete_chat(self, uuid: str) -> None:
-        """Delete a chat, which also ends its heartbeat."""
+        """Delete a chat, which also ends its heartbeat.
+
+        Args:
+            uuid: The chat's uuid. A chat that is already gone is no error.
+        """
         await self._delete(f"ai/chats/{segment(uuid)}")

@@ -22,10 +22,23 @@ _MORE_TYPES = {
 
 
 class File(Model):
+    """A file stored on Cargo, without its content.
+
+    Attributes:
+        uuid: Its id.
+        name: Its name, without the folders of its path.
+        path: Its path. Known only when the file was asked for by path.
+        size: Its size in bytes.
+        content_type: Its MIME type.
+        folder_uuid: The folder that holds it.
+        library_uuid: The library that it came from.
+        open_ai_file_id: Its id in the search index.
+        is_indexed_in_open_ai_vector_store: Whether agents can search it yet. `is_searchable` is the same.
+    """
+
     uuid: str
     name: str
     path: str | None = None
-    """Known only when the file was asked for by its path."""
     size: int | None = None
     content_type: str | None = None
     folder_uuid: str | None = None
@@ -39,6 +52,18 @@ class File(Model):
 
 
 class Library(Model):
+    """A set of files that a connector keeps filled from another service.
+
+    Attributes:
+        uuid: Its id.
+        name: Its name.
+        kind: Cargo's kind of library.
+        folder_uuid: The folder that holds it.
+        connector_uuid: The connector that fills it.
+        extractor_slug: Which of that connector's extractors fetches the files.
+        config: The extractor's settings.
+    """
+
     uuid: str
     name: str
     kind: str | None = None
@@ -52,7 +77,14 @@ class Content(Resource):
     async def upload_file(
         self, path: str, content: bytes | str, *, content_type: str | None = None, index: bool = True
     ) -> File:
-        """Store `content` at a path on Cargo, overwriting what is there. Nothing is mirrored to git."""
+        """Store a file on Cargo, overwriting what is at its path. Nothing is mirrored to git.
+
+        Args:
+            path: Where to store it on Cargo, such as `notes/pricing.md`. This is not a local path.
+            content: Bytes, or text to store as UTF-8. It cannot be empty or over 100 MB.
+            content_type: Its MIME type. By default the path's extension decides.
+            index: Whether Cargo should index it, so that agents can search it.
+        """
         data = content.encode() if isinstance(content, str) else content
         if not 0 < len(data) <= MAX_FILE_BYTES:
             raise InputError(f"{path} is {'over 100 MB' if data else 'empty'}, so Cargo cannot store it.")
@@ -66,12 +98,21 @@ class Content(Resource):
     async def list_files(
         self, *, folder_uuid: str | None = None, library_uuid: str | None = None
     ) -> list[File]:
-        """The workspace's files, or those of one folder or library."""
+        """List the workspace's files. They have no `path`; `find_files` gives that.
+
+        Args:
+            folder_uuid: Only those in this folder.
+            library_uuid: Only those of this library.
+        """
         query = payload(folder_uuid=folder_uuid, library_uuid=library_uuid)
         return await self._many(File, "files", "GET", "content/files/list", query=query)
 
     async def find_files(self, prefix: str = "") -> list[File]:
-        """The files whose path starts with `prefix`, each with its `path`."""
+        """List files by path, each with its `path` set.
+
+        Args:
+            prefix: What their paths start with, such as `notes/`. Empty for all.
+        """
         files: list[File] = []
         cursors: list[str | None] = [None]
         while True:
@@ -85,13 +126,22 @@ class Content(Resource):
             cursors.append(page["nextCursor"])
 
     async def get_file(self, file: str) -> File:
-        """A file's details, by its uuid or its path."""
+        """Read a file's details, such as whether it is searchable yet.
+
+        Args:
+            file: The file's uuid, or its path on Cargo.
+        """
         if UUID.fullmatch(file):
             return await self._one(File, "file", "GET", f"content/files/{file}")
         return _located(await self.request("GET", _object(file), query={"meta": True}, expect="file"))
 
     async def read_file(self, file: str, *, signature: bytes = b"") -> bytes:
-        """A file's content, by its uuid or its path. A reply that lacks its `signature` is fetched again."""
+        """Download a file's content.
+
+        Args:
+            file: The file's uuid, or its path on Cargo.
+            signature: Bytes that the content must start with. A reply that lacks them is fetched again.
+        """
         route = f"content/files/{file}/raw" if UUID.fullmatch(file) else _object(file)
         content: bytes = await self.request("GET", route, raw=True, signature=signature)
         return content
@@ -99,12 +149,22 @@ class Content(Resource):
     async def update_file(
         self, uuid: str, *, name: str | Keep = KEEP, folder_uuid: str | Keep | None = KEEP
     ) -> File:
-        """Rename or move a file."""
+        """Rename or move a file.
+
+        Args:
+            uuid: The file's uuid.
+            name: Its new name.
+            folder_uuid: The folder to move it to. None moves it to the top.
+        """
         body = changes(name=name, folder_uuid=folder_uuid)
         return await self._one(File, "file", "PUT", f"content/files/{segment(uuid)}", body=body)
 
     async def delete_file(self, file: str) -> None:
-        """Delete a file, by its uuid or its path. A release that lists it can no longer read it."""
+        """Delete a file. A release that lists it can no longer read it.
+
+        Args:
+            file: The file's uuid, or its path on Cargo.
+        """
         await self._delete(f"content/files/{file}" if UUID.fullmatch(file) else _object(file))
 
     async def list_libraries(self) -> list[Library]:
@@ -112,7 +172,11 @@ class Content(Resource):
         return await self._many(Library, "libraries", "GET", "content/libraries/list")
 
     async def get_library(self, uuid: str) -> Library:
-        """One library."""
+        """Read one library.
+
+        Args:
+            uuid: The library's uuid, from `list_libraries`.
+        """
         return await self._one(Library, "library", "GET", f"content/libraries/{segment(uuid)}")
 
     async def create_library(
@@ -125,7 +189,16 @@ class Content(Resource):
         folder_uuid: str | None = None,
         settle: float = SETTLE,
     ) -> Library:
-        """Create a library that a connector fills, once even if the reply is lost."""
+        """Create a library that a connector fills, once even if the reply is lost.
+
+        Args:
+            name: The library's name, by which a spec's `cargo_library` finds it.
+            connector_uuid: The connector that fills it, from `list_connectors`.
+            extractor_slug: Which of that connector's extractors fetches the files.
+            config: The extractor's settings, in Cargo's form.
+            folder_uuid: A folder to put it in.
+            settle: Seconds to look for the result after a lost reply, before the request is sent again.
+        """
         body = payload(
             name=name,
             connector_uuid=connector_uuid,
@@ -151,12 +224,23 @@ class Content(Resource):
         config: Mapping[str, Any] | Keep = KEEP,
         folder_uuid: str | Keep | None = KEEP,
     ) -> Library:
-        """Change the fields that are given."""
+        """Change a library. Fields that are left out stay as they are.
+
+        Args:
+            uuid: The library's uuid.
+            name: Its new name.
+            config: The extractor's new settings.
+            folder_uuid: The folder to move it to. None moves it to the top.
+        """
         body = changes(name=name, config=config, folder_uuid=folder_uuid)
         return await self._one(Library, "library", "PATCH", f"content/libraries/{segment(uuid)}", body=body)
 
     async def delete_library(self, uuid: str) -> None:
-        """Delete a library. Cargo refuses while it holds files."""
+        """Delete a library. Cargo refuses while it holds files.
+
+        Args:
+            uuid: The library's uuid, from `list_libraries`.
+        """
         await self._delete(f"content/libraries/{segment(uuid)}")
 
 

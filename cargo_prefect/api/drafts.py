@@ -101,22 +101,41 @@ async def publish(
 
 class Drafts(Chats):
     async def list_releases(self, agent: AgentRef, *, statuses: Sequence[str] | None = None) -> list[Release]:
-        """An agent's releases in the order of their deploys, the draft last."""
+        """List an agent's releases in the order of their deploys, with the draft last.
+
+        Args:
+            agent: The agent's name or uuid, or an `Agent`.
+            statuses: Only those with one of these statuses: `draft`, `deployed` or `archived`.
+        """
         filters = payload(agent_uuid=await self._agent_uuid(agent), statuses=statuses)
         releases = await self._all(Release, "releases", "GET", "ai/releases/list", filters)
         return sorted(releases, key=_deploy_order)
 
     async def get_draft(self, agent: AgentRef) -> Release:
-        """The agent's draft, which it shares with Cargo's web editor."""
+        """Read an agent's draft, which it shares with Cargo's web editor.
+
+        Args:
+            agent: The agent's name or uuid, or an `Agent`.
+        """
         return Release.parse(await read_draft(self, await self._agent_uuid(agent)))
 
     async def get_deployed_release(self, agent: AgentRef) -> Release | None:
-        """The release that answers, or None if the agent was never deployed."""
+        """Read the release that answers, or None if the agent was never deployed.
+
+        Args:
+            agent: The agent's name or uuid, or an `Agent`.
+        """
         release = await read_deployed(self, (await self.get_agent(agent)).uuid)
         return Release.parse(release) if release else None
 
     async def update_draft(self, /, agent: AgentRef, **fields: Any) -> Release:
-        """Set a draft's fields, such as `system_prompt`. A list replaces the whole list."""
+        """Change an agent's draft. Nothing goes live until it is deployed.
+
+        Args:
+            agent: The agent's name or uuid, or an `Agent`.
+            **fields: A release's fields, such as `system_prompt` or `temperature`, with values in Cargo's
+                form. A list replaces the whole list.
+        """
         known = [to_snake(key) for key in (*SETTINGS, "options", "parentUuid")]
         for name in fields:
             if to_snake(name) not in known:
@@ -129,7 +148,13 @@ class Drafts(Chats):
     async def deploy_draft(
         self, agent: AgentRef, *, description: str | None = None, settle: float = SETTLE
     ) -> Release:
-        """Make a new release of the whole draft, even if nothing has changed."""
+        """Make a new release of the whole draft, even if nothing has changed.
+
+        Args:
+            agent: The agent's name or uuid, or an `Agent`.
+            description: A note to keep with the release.
+            settle: Seconds to look for the result after a lost reply, before the request is sent again.
+        """
         uuid = await self._agent_uuid(agent)
         async with lock_agent(self, uuid):
             settings, live = settings_of(await read_draft(self, uuid)), await read_deployed(self, uuid)

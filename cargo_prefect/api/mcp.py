@@ -24,6 +24,18 @@ _PARTS: dict[str, type[Action | DataResource | Capability]] = {
 
 
 class McpServer(Model):
+    """An MCP server that the workspace publishes.
+
+    Attributes:
+        uuid: Its id. It is served at `/v1/ai/mcpServers/<uuid>/mcp`.
+        name: Its name.
+        description: What it is for.
+        folder_uuid: The folder that holds it.
+        actions: The tools and agents that it offers, in Cargo's form.
+        resources: The data that it offers, in Cargo's form.
+        capabilities: The built-in abilities that it offers, in Cargo's form.
+    """
+
     uuid: str
     name: str
     description: str | None = None
@@ -34,6 +46,14 @@ class McpServer(Model):
 
 
 class McpTool(Model):
+    """A tool that an outside MCP server offers.
+
+    Attributes:
+        slug: Its name, as `disabled_tool_slugs` takes it.
+        description: What the server says that it does.
+        config: Its inputs, in Cargo's form.
+    """
+
     slug: str
     description: str | None = None
     config: JSON = {}
@@ -60,7 +80,11 @@ class Mcp(Models):
         return await self._many(McpServer, "mcpServers", "GET", f"{_SERVERS}/list")
 
     async def get_mcp_server(self, server: McpServerRef) -> McpServer:
-        """One MCP server, by its name or its uuid."""
+        """Read one of the MCP servers that the workspace publishes.
+
+        Args:
+            server: The server's name or uuid, or an `McpServer`.
+        """
         return await self._one(McpServer, "mcpServer", "GET", await self._server_path(server))
 
     async def create_mcp_server(
@@ -74,7 +98,17 @@ class Mcp(Models):
         folder_uuid: str | None = None,
         settle: float = SETTLE,
     ) -> McpServer:
-        """Publish an MCP server, once even if the reply is lost."""
+        """Publish an MCP server, once even if the reply is lost.
+
+        Args:
+            name: The server's name.
+            actions: The tools and agents that it offers, written as in an `AgentSpec`.
+            resources: The data models and files that it offers, written as in an `AgentSpec`.
+            capabilities: The built-in abilities that it offers, such as `webSearch`.
+            description: What it is for.
+            folder_uuid: A folder of the kind `mcpServer` to put it in.
+            settle: Seconds to look for the result after a lost reply, before the request is sent again.
+        """
         lists = await equipment(actions=actions, resources=resources, capabilities=capabilities or KEEP)
         body = payload(name=name, description=description, folder_uuid=folder_uuid, **lists)
         before = {server.uuid for server in await self.list_mcp_servers()}
@@ -98,7 +132,17 @@ class Mcp(Models):
         resources: Resources | Keep = KEEP,
         capabilities: Capabilities | Keep = KEEP,
     ) -> McpServer:
-        """Change the fields that are given. A list replaces the whole list."""
+        """Change an MCP server. Fields that are left out stay as they are.
+
+        Args:
+            server: The server's name or uuid, or an `McpServer`.
+            name: Its new name.
+            description: Its new description. None clears it.
+            folder_uuid: The folder to move it to. None moves it to the top.
+            actions: Replaces all of its actions. To keep the others, use `add_to_mcp_server`.
+            resources: Replaces all of its resources.
+            capabilities: Replaces all of its capabilities.
+        """
         lists = await equipment(actions=actions, resources=resources, capabilities=capabilities)
         body = changes(name=name, description=description, folder_uuid=folder_uuid, **lists)
         return await self._one(McpServer, "mcpServer", "PUT", await self._server_path(server), body=body)
@@ -111,7 +155,14 @@ class Mcp(Models):
         resources: Resources = (),
         capabilities: Capabilities = (),
     ) -> McpServer:
-        """Add to a server and keep what it has. An item replaces the one with its slug."""
+        """Add to a server and keep what it has. An item replaces the one with its slug.
+
+        Args:
+            server: The server's name or uuid, or an `McpServer`.
+            actions: Tools and agents to add, written as in an `AgentSpec`.
+            resources: Data models and files to add, written as in an `AgentSpec`.
+            capabilities: Built-in abilities to add, such as `webSearch`.
+        """
         added = await equipment(actions=actions, resources=resources, capabilities=capabilities)
         path, current = await self._read_server(server)
         lists = {
@@ -128,7 +179,14 @@ class Mcp(Models):
         resources: Sequence[str] = (),
         capabilities: Sequence[str] = (),
     ) -> McpServer:
-        """Take the items with these slugs off a server, and keep the rest."""
+        """Take items off an MCP server and keep the rest. A slug that it does not have is ignored.
+
+        Args:
+            server: The server's name or uuid, or an `McpServer`.
+            actions: The slugs of the actions to remove.
+            resources: The slugs of the resources to remove.
+            capabilities: The slugs of the capabilities to remove.
+        """
         path, current = await self._read_server(server)
         lists = {}
         for key, slugs in {"actions": actions, "resources": resources, "capabilities": capabilities}.items():
@@ -137,11 +195,20 @@ class Mcp(Models):
         return await self._replace_lists(path, current, lists)
 
     async def delete_mcp_server(self, server: McpServerRef) -> None:
-        """Stop publishing an MCP server."""
+        """Stop publishing an MCP server.
+
+        Args:
+            server: The server's name or uuid, or an `McpServer`.
+        """
         await self._delete(await self._server_path(server))
 
     async def connect_mcp_client(self, mcp_client: McpClient | Mapping[str, Any]) -> list[McpTool]:
-        """The tools of an outside MCP server. This stores nothing: to use it, put it in an agent's spec."""
+        """List the tools of an outside MCP server. This stores nothing: to use it, put it in an agent's spec.
+
+        Args:
+            mcp_client: `{"name", "url", "token"}` or `{"name", "integration_slug"}`, as in a spec's
+                `mcp_clients`.
+        """
         wanted = await resolve_secrets(McpClient.of(mcp_client).to_json())
         if wanted["kind"] == "connector" and not wanted["connectorUuid"]:
             connector = default_connector(await self.list_connectors(), wanted["integrationSlug"])

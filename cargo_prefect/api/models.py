@@ -8,15 +8,37 @@ MODEL_INTEGRATIONS = {"openAi": "gpt", "anthropic": "claude", "gemini": "gemini"
 
 
 class Connector(Model):
+    """The workspace's connection to another service, such as a model provider or a CRM.
+
+    Attributes:
+        uuid: Its id.
+        name: Its name.
+        integration_slug: The service, such as `openAi` or `hubspot`.
+        is_default: Whether it is the one that is used for that service when none is named.
+        use_credits: False if the connector has the customer's own key, whose use Cargo does not bill.
+    """
+
     uuid: str
     name: str = ""
     integration_slug: str
     is_default: bool = False
     use_credits: bool = True
-    """False if the connector has the customer's own key, whose use Cargo does not bill."""
 
 
 class LanguageModel(Model):
+    """A model that the workspace's agents can use. `price` gives its credits for 1,000 tokens.
+
+    Attributes:
+        slug: What a spec's `model` takes, such as `gpt-6-luna`.
+        name: Its name as Cargo shows it.
+        integration_slug: Its provider, such as `openAi`.
+        connector_uuid: The connector that serves it.
+        is_reasoning: Whether it can reason before it answers.
+        context_window_tokens_limit: The most tokens that it can read at once.
+        output_tokens_limit: The most tokens that it can write in one reply.
+        credits: Its price, in Cargo's form.
+    """
+
     slug: str
     name: str = ""
     integration_slug: str
@@ -37,18 +59,33 @@ class LanguageModel(Model):
 
 class Models(Resource):
     async def list_connectors(self, integration_slug: str | None = None) -> list[Connector]:
-        """The workspace's connectors, without their `config`, which holds other services' keys."""
+        """List the workspace's connectors, without their `config`, which holds other services' keys.
+
+        Args:
+            integration_slug: Only those of this service, such as `openAi` or `hubspot`.
+        """
         query = payload(integration_slug=integration_slug)
         reply = await self.request("GET", "connection/connectors/list", query=query, expect="connectors")
         return [Connector.parse({**item, "config": None}) for item in reply["connectors"]]
 
     async def list_models(self, *, connector_uuid: str | None = None) -> list[LanguageModel]:
-        """Every language model with its price, on `connector_uuid` or else its integration's default."""
+        """List every language model that the workspace can use, with its price.
+
+        Args:
+            connector_uuid: A connector to use for its provider's models, in place of that provider's
+                default one.
+        """
         connectors = _serving(await self.list_connectors(), connector_uuid)
         return [model for connector in connectors for model in await self._models(connector)]
 
     async def find_model(self, name: str, *, connector_uuid: str | None = None) -> LanguageModel:
-        """The model with this slug or name, on `connector_uuid` if that connector serves it."""
+        """Look up one language model, with its price. An unknown name is an error that suggests others.
+
+        Args:
+            name: The model's slug or name, in any letter case.
+            connector_uuid: A connector to use if it serves that model, in place of the provider's default
+                one.
+        """
         connectors = _serving(await self.list_connectors(), connector_uuid)
         # The likely integration first, which saves a request.
         likely = [slug for slug, start in MODEL_INTEGRATIONS.items() if name.casefold().startswith(start)]

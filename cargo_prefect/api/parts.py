@@ -52,6 +52,11 @@ class Part(BaseModel):
 
     @classmethod
     def of(cls, value: Any) -> Self:
+        """Validate a value as this part, or raise an `InputError` that names the wrong field.
+
+        Args:
+            value: The part itself, a mapping of its fields, or its short form.
+        """
         try:
             return cls.model_validate(value)
         except ValidationError as error:
@@ -102,7 +107,23 @@ _ACTION_COMMON = ("kind", "slug", "name", "description", "is_bulk_allowed", "con
 
 
 class Action(Part):
-    """A tool, another agent, or a connector's action. The id that is given tells which."""
+    """A tool, another agent, or a connector's action. The id that is given tells which.
+
+    Attributes:
+        slug: The name by which the agent calls it.
+        tool_uuid: One of the workspace's tools.
+        agent_uuid: Another agent.
+        action_slug: A connector's action. It needs `integration_slug`.
+        integration_slug: The service of that action, such as `hubspot`.
+        connector_uuid: The connector to use, in place of that service's default one.
+        template_slug: The template of a tool or agent, in place of its uuid. It needs `kind`.
+        kind: Which of the three it is. The id that is given usually tells.
+        name: Its name as Cargo shows it.
+        description: Tells the agent when to use it.
+        is_bulk_allowed: Whether the agent may run it over many records at once.
+        wait_until_finished: Whether the agent waits for the tool's or the other agent's result.
+        config: Its fixed inputs, in Cargo's form.
+    """
 
     slug: Text
     tool_uuid: str | None = None
@@ -154,7 +175,23 @@ _MODEL_FIELDS = ("model_uuid", "integration_slug", "filter", "selected_column_sl
 
 
 class DataResource(Part):
-    """One of Cargo's data models, or a set of its files and folders. Read-only unless it says otherwise."""
+    """One of Cargo's data models, or a set of its files and folders. Read-only unless it says otherwise.
+
+    Attributes:
+        slug: The name by which the agent knows it.
+        model_uuid: One of Cargo's data models, which is a table of records.
+        items: Files and folders, each `{"file_uuid": …}` or `{"folder_uuid": …}`, in place of a data
+            model.
+        name: Its name as Cargo shows it.
+        description: What it holds.
+        prompt: Tells the agent how to use it.
+        is_read_only: Set it to False to let the agent write to it.
+        integration_slug: The service whose data model it is. The spec's `data_models` then gives the uuid.
+        filter: Which of the model's records the agent sees, in Cargo's form.
+        selected_column_slugs: Which of the model's columns it sees.
+        limit: The most records that it gets.
+        kind: `model` or `file`. The other fields already tell.
+    """
 
     slug: Text
     model_uuid: str | None = None
@@ -185,7 +222,12 @@ class DataResource(Part):
 
 
 class Capability(Part):
-    """A built-in ability, such as `webSearch`. A bare slug stands for one."""
+    """A built-in ability, such as `webSearch`. A bare slug stands for one.
+
+    Attributes:
+        slug: Which ability, such as `webSearch` or `memory`.
+        config: Its settings, in Cargo's form. A bare slug keeps those that the agent has.
+    """
 
     slug: Text
     config: JSON = {}
@@ -207,7 +249,12 @@ class Capability(Part):
 
 
 class SecretRef(Part):
-    """Where a secret is kept: in an environment variable, or in a Prefect Secret block."""
+    """Where a secret is kept: in an environment variable, or in a Prefect Secret block.
+
+    Attributes:
+        from_env: The variable's name.
+        from_block: The block's name.
+    """
 
     from_env: Text | None = None
     from_block: Text | None = None
@@ -227,7 +274,18 @@ def as_secret(value: Any) -> SecretRef | SecretStr | None:
 
 
 class McpClient(Part):
-    """An outside MCP server, by `url` or through one of the workspace's connectors."""
+    """An outside MCP server, by `url` or through one of the workspace's connectors.
+
+    Attributes:
+        name: What the agent knows it as.
+        url: The server's address, as text or as a secret.
+        token: Its token: `{"from_env": …}`, `{"from_block": …}` or a `SecretStr`. Without it, a login made
+            on Cargo is kept while the url is the same.
+        integration_slug: A service whose connector is the server, in place of `url`.
+        connector_uuid: The connector to use, in place of that service's default one.
+        disabled_tool_slugs: The server's tools that the agent may not call.
+        kind: `custom` or `connector`. The other fields already tell.
+    """
 
     name: Text
     url: Any = None

@@ -8,6 +8,13 @@ from cargo_prefect.api.transport import Transport
 
 
 class Suggestion(Model):
+    """A follow-up question that Cargo suggests.
+
+    Attributes:
+        text: The question.
+        actions: The actions that answering it would use, in Cargo's form.
+    """
+
     text: str
     actions: list[JSON] = []
 
@@ -26,7 +33,11 @@ async def render(client: Transport, prompt: str, equipped: JSON) -> str:
 
 class Prompts(Agents):
     async def optimize_prompt(self, prompt: str) -> str:
-        """Cargo's rewrite of a prompt."""
+        """Have Cargo rewrite a prompt, and return the new text. This may spend credits.
+
+        Args:
+            prompt: The text to improve.
+        """
         reply = await self.request("POST", "ai/prompts/optimize", body={"prompt": prompt}, expect="prompt")
         return str(reply["prompt"])
 
@@ -38,12 +49,24 @@ class Prompts(Agents):
         resources: Resources = (),
         capabilities: Capabilities = (),
     ) -> str:
-        """A system prompt with its `{{…}}` references rendered. Nothing is scored."""
+        """Render a system prompt's `{{…}}` references as Cargo would. Nothing is scored.
+
+        Args:
+            prompt: The system prompt.
+            actions: The actions that it may refer to, written as in an `AgentSpec`.
+            resources: The resources that it may refer to.
+            capabilities: The capabilities that it may refer to.
+        """
         lists = await equipment(actions=actions, resources=resources, capabilities=capabilities)
         return await render(self, prompt, lists)
 
     async def generate_json_schema(self, prompt: str, *, system_prompt: str | None = None) -> JSON:
-        """A JSON Schema for the answer that `prompt` describes."""
+        """Have Cargo write a JSON Schema for an answer. This may spend credits.
+
+        Args:
+            prompt: A description of the answer that you want.
+            system_prompt: The system prompt of the agent that will answer, as context.
+        """
         body = payload(prompt=prompt, system_prompt=system_prompt)
         reply = await self.request("POST", "ai/prompts/generateJsonSchema", body=body, expect="jsonSchema")
         return dict(reply["jsonSchema"])
@@ -60,7 +83,18 @@ class Prompts(Agents):
         capabilities: Capabilities = (),
         cache_key: str | None = None,
     ) -> list[Suggestion]:
-        """Follow-up questions for an agent, a reply or a prompt."""
+        """Have Cargo suggest follow-up questions for an agent, a reply or a prompt. This may spend credits.
+
+        Args:
+            agent: The name or uuid of the agent that they are for.
+            message_uuid: A reply that they should follow.
+            system_prompt: A system prompt that they should suit.
+            context_prompt: Other text that they should take into account.
+            actions: The actions that they may use, written as in an `AgentSpec`.
+            resources: The resources that they may use.
+            capabilities: The capabilities that they may use.
+            cache_key: Passed to Cargo as its `cacheKey`.
+        """
         body = payload(
             agent_uuid=await self._agent_uuid(agent) if agent else None,
             message_uuid=message_uuid,

@@ -6,6 +6,22 @@ from cargo_prefect.api.transport import Transport
 
 
 class Template(Model):
+    """Ready-made settings from which an agent or an MCP server can start.
+
+    Attributes:
+        slug: What `create_agent_from_template` and a spec's `template` take.
+        kind: `agent` or `mcpServer`.
+        name: Its name as Cargo shows it.
+        scope: Whether it is public or the workspace's own.
+        description: What it is for.
+        icon: Its `face` and `color`.
+        system_prompt: The instructions that it starts with.
+        language_model_slug: The model that it starts with.
+        actions: Its actions, in Cargo's form.
+        resources: Its resources, in Cargo's form.
+        capabilities: Its capabilities, in Cargo's form.
+    """
+
     slug: str
     kind: str = "agent"
     name: str = ""
@@ -31,10 +47,19 @@ async def read_template(client: Transport, slug: str, kind: str = "agent") -> JS
 
 class Templates(Resource):
     async def list_templates(self, kind: str = "agent") -> list[Template]:
-        """The public templates and the workspace's own, of the kind `agent` or `mcpServer`."""
+        """List the public templates and the workspace's own.
+
+        Args:
+            kind: What they are templates of: `agent` or `mcpServer`.
+        """
         body = {"kinds": [kind]}
         return await self._many(Template, "templates", "POST", "ai/templates/list", body=body, safe=True)
 
     async def get_template(self, slug: str, kind: str = "agent") -> Template:
-        """One template, by its slug."""
+        """Read one template.
+
+        Args:
+            slug: The template's slug, such as `master_agent`.
+            kind: What it is a template of: `agent` or `mcpServer`.
+        """
         return Template.parse(await read_template(self, slug, kind))

@@ -42,7 +42,14 @@ def means_out_of_credits(text: str | None) -> bool:
 
 
 class Transport:
-    """One event loop's connections to Cargo. Use it in `async with`."""
+    """One event loop's connections to Cargo. Use it in `async with`.
+
+    Args:
+        api_token: A token from the workspace's settings.
+        base_url: Cargo's address, or an emulator's.
+        workspace_uuid: If given, nothing is written unless the token belongs to this workspace.
+        patience: Seconds for which a request that may be repeated is retried.
+    """
 
     def __init__(
         self,
@@ -101,7 +108,11 @@ class Transport:
         return type(self)(self._token, self.base_url, self.workspace_uuid, patience=self.patience)
 
     def allow_requests(self, count: int) -> None:
-        """Raise this client's limit on requests at once."""
+        """Raise this client's limit on requests at once.
+
+        Args:
+            count: How many may be open at once. It never lowers the limit, or raises it past 256.
+        """
         while self._max_requests < min(count, MOST_REQUESTS):
             self._max_requests += 1
             self._slots.release()
@@ -126,13 +137,20 @@ class Transport:
         signature: bytes = b"",
         guard: Guard | None = None,
     ) -> Any:
-        """Call `/v1/<path>` and return the JSON reply, or its bytes if `raw`.
+        """Call `/v1/<path>` and return the JSON reply.
 
-        `safe` says that doing it twice is harmless, which is assumed of everything but POST. Other
-        requests raise `OutcomeUnknownError` rather than being repeated. A reply that lacks the key
-        `expect`, or does not start with `signature`, is treated as garbled. `None` values are left out of
-        `query`, but not out of `body`.
-        `guard` is called on each try, at the last moment, and raises if the request must not go out.
+        Args:
+            method: The HTTP method.
+            path: The route, without `/v1/`.
+            query: The query's parameters. None values are left out.
+            body: A value to send as JSON. None values in it are sent.
+            content: Bytes to send in place of `body`.
+            safe: Whether doing it twice is harmless, which is assumed of everything but POST. Other
+                requests raise `OutcomeUnknownError` rather than being repeated.
+            expect: A key that the reply must have, or else it is treated as garbled.
+            raw: Whether to return the reply's bytes.
+            signature: Bytes that the reply must start with, or else it is treated as garbled.
+            guard: Called on each try, at the last moment. It raises if the request must not go out.
         """
         if method != "GET" and not self._workspace_checked:
             await self._read_workspace()
@@ -175,7 +193,11 @@ class Transport:
             raise
 
     async def download(self, url: str) -> bytes:
-        """Fetch a signed URL once. It is on another host, so it gets none of our headers."""
+        """Fetch a signed URL once. It is on another host, so it gets none of our headers.
+
+        Args:
+            url: The address that Cargo gave.
+        """
         if not (url.startswith(("https://", "http://")) and _url(url)):
             raise errors.ProtocolError("Cargo gave a download address that is not an HTTP URL.")
         signed = URL(quote(url, _URL_SYNTAX), encoded=True)  # Respelling it would break its signature.

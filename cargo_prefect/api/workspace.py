@@ -4,11 +4,25 @@ from cargo_prefect.api.base import Model, Resource
 
 
 class Workspace(Model):
+    """The Cargo workspace that a token belongs to.
+
+    Attributes:
+        uuid: Its id, as `CARGO_WORKSPACE_UUID` takes it.
+        name: Its name.
+    """
+
     uuid: str
     name: str = ""
 
 
 class User(Model):
+    """The Cargo user that a token acts as.
+
+    Attributes:
+        uuid: Their id.
+        email: Their address.
+    """
+
     uuid: str
     email: str | None = None
 

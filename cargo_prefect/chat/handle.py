@@ -14,21 +14,29 @@ _IDLE_SECONDS = 60.0
 
 
 class MessageHandle(BaseModel, frozen=True):
-    """A sent message. It holds no text and no secret, so it can be stored and waited for elsewhere."""
+    """A sent message. It holds no text and no secret, so it can be stored and waited for elsewhere.
+
+    Attributes:
+        agent_name: The agent that was asked.
+        agent_url: Its page in Cargo.
+        chat_uuid: The chat that the message is in.
+        question_uuid: The message that was sent.
+        reply_uuid: The agent's reply, or None while the question is queued behind another.
+        opened_chat: Whether this is the chat's first message.
+        output_schema: The answer's JSON Schema as you wrote it, not in the closed form that was sent.
+        release_uuid: The release of the chat, which should be the one that answers.
+        chat_name: The name by which a retry finds a chat that this message opened.
+    """
 
     agent_name: str
     agent_url: str
     chat_uuid: str
     question_uuid: str
     reply_uuid: str | None = None
-    """None while the question is queued behind another."""
     opened_chat: bool
     output_schema: JSON | None = None
-    """As the user wrote it, and not in the closed form that was sent."""
     release_uuid: str | None = None
-    """The release of the chat, which should be the one that answers."""
     chat_name: str | None = None
-    """The name by which a retry finds a chat that this message opened."""
 
 
 def pair_replies(messages: list[Message]) -> dict[str, Message | None]:

@@ -13,15 +13,27 @@ from cargo_prefect.chat.wait import Reply, read_reply
 
 
 class Replies(BaseModel):
+    """What an agent has written in a chat since the last look.
+
+    Attributes:
+        replies: The finished replies, oldest first.
+        cursor: Pass this to `read_replies` next time, to get only what is newer.
+    """
+
     replies: list[Reply]
     cursor: str | None
-    """Pass this next time, to get only what is newer."""
 
 
 async def read_replies(
     client: CargoClient, chat: str, *, cursor: str | None = None, output_schema: SchemaLike | None = None
 ) -> Replies:
-    """The finished replies in a chat after `cursor`, oldest first. Failed ones have an `error`."""
+    """Read the finished replies in a chat, oldest first. Failed ones have an `error`. It spends nothing.
+
+    Args:
+        chat: The chat's uuid.
+        cursor: The `cursor` of the last call, to get only what is newer. Without it, all replies are read.
+        output_schema: A Pydantic model or a JSON Schema by which to parse each reply into its `data`.
+    """
     schema = None if output_schema is None else OutputSchema(output_schema)
     return replies_after(await client.list_messages(chat), cursor, schema)
 

@@ -40,15 +40,24 @@ _CHECK_SECONDS = 0.06
 
 
 class Reply(BaseModel, Generic[AnswerT]):
-    """An agent's answer."""
+    """An agent's answer.
+
+    Attributes:
+        text: What the agent wrote in its last step.
+        data: The structured answer: an instance of the Pydantic model, or the JSON value.
+        credits: What it cost, or None when Cargo does not say.
+        error: Why it failed. Only `read_replies` sets this, since waiting for a failed reply raises.
+        sources: The addresses that the agent cited.
+        evaluation: What the agent's evaluator made of it, in Cargo's form.
+        chat_uuid: Its chat. Pass it to `ask` as `chat` to go on with the conversation.
+        message_uuid: Its own id, for `set_vote` or `get_message`.
+        created_at: When the agent began it.
+    """
 
     text: str
     data: AnswerT = None  # type: ignore[assignment]
-    """The structured answer: an instance of the Pydantic model, or the JSON value."""
     credits: float | None = None
-    """None when Cargo does not say."""
     error: str | None = None
-    """Set only by `read_replies`; waiting for a failed reply raises."""
     sources: list[str] = []
     evaluation: JSON | None = None
     chat_uuid: str
@@ -166,7 +175,12 @@ async def wait_for_reply(
 
 
 async def cancel_reply(client: CargoClient, handle: MessageHandle, *, timeout: float = 20.0) -> None:
-    """Stop the reply to a message. A queued question has none yet, so its turn is waited for."""
+    """Stop the reply to a message. A queued question has none yet, so its turn is waited for.
+
+    Args:
+        handle: What `send_message` returned.
+        timeout: Seconds to wait for a queued question's turn, before `ReplyTimeoutError` is raised.
+    """
     if (message := await poll_until(lambda: _fetch(client, handle, timeout), Polling(timeout))) is None:
         raise ReplyTimeoutError(f"The message in chat {handle.chat_uuid} is still queued; cancel it later.")
     if not message.is_final:

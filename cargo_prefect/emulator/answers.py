@@ -15,7 +15,23 @@ _NORMAL = NormalDist()
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """One message or batch record, as the agent's model would see it."""
+    """One message or batch record, as the agent's model would see it.
+
+    Attributes:
+        prompt: The message's text, or that of one row of a pack.
+        schema: The JSON Schema that the answer must fit, if there is one.
+        system_prompt: The agent's standing instructions.
+        model: The model's slug.
+        agent_name: The agent's name.
+        knowledge: The content of each of its knowledge files, by name.
+        history: The chat's earlier turns, as ("user" or "assistant", text).
+        is_heartbeat: Whether Cargo's timer sent it.
+        actions: The slugs of the actions that the answer could use.
+        resources: The slugs of the resources that it could use.
+        capabilities: The slugs of the capabilities that it could use.
+        mcp_clients: The names of the MCP servers that the answer could use.
+        pack_size: How many rows its message holds. `prompt` and `schema` are those of one row.
+    """
 
     prompt: str
     schema: dict[str, Any] | None = None
@@ -24,21 +40,26 @@ class Question:
     agent_name: str = ""
     knowledge: dict[str, bytes] = field(default_factory=dict)
     history: list[tuple[str, str]] = field(default_factory=list)
-    """The chat's earlier turns, as ("user" or "assistant", text)."""
     is_heartbeat: bool = False
     actions: list[str] = field(default_factory=list)
-    """The slugs of the actions that the answer could use. `resources` and `capabilities` are slugs too."""
     resources: list[str] = field(default_factory=list)
     capabilities: list[str] = field(default_factory=list)
     mcp_clients: list[str] = field(default_factory=list)
-    """The names of the MCP servers that the answer could use."""
     pack_size: int = 1
-    """How many rows its message holds. `prompt` and `schema` are those of one row."""
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A responder's full say. Whatever is left as None takes the emulator's default."""
+    """What a responder returns to control more than the text. What is left as None takes the default.
+
+    Attributes:
+        text: The answer's text.
+        data: A structured answer, which is sent as JSON.
+        error: Makes the message fail with this error.
+        latency: Seconds that the answer takes.
+        credits: What it costs.
+        status: The status that the message ends with.
+    """
 
     text: str | None = None
     data: Any = None
@@ -52,7 +73,12 @@ Responder = Callable[[Question], str | dict[str, Any] | list[Any] | Answer | Non
 
 
 def default_answer(prompt: str, schema: dict[str, Any] | None = None) -> Any:
-    """Text, or a value that is valid for `schema`. The same prompt always gets the same answer."""
+    """Text, or a value that is valid for `schema`. The same prompt always gets the same answer.
+
+    Args:
+        prompt: The question, which decides the answer.
+        schema: A JSON Schema for the answer. Without it, the answer is text.
+    """
     number = draw(prompt)
     if schema is None:
         return f"Emulated answer {number:016x}: no model was called."
@@ -60,7 +86,14 @@ def default_answer(prompt: str, schema: dict[str, Any] | None = None) -> Any:
 
 
 def answer_latency(prompt: str, median: float, sigma: float = 0.0, seed: int = 0) -> float:
-    """Seconds that the answer to `prompt` takes: log-normal, and the same for every client."""
+    """Seconds that the answer to `prompt` takes: log-normal, and the same for every client.
+
+    Args:
+        prompt: The question.
+        median: The emulator's `latency`.
+        sigma: Its `latency_sigma`.
+        seed: Its `seed`.
+    """
     if not median or not sigma:
         return median
     quantile = ((draw(f"{seed}:{prompt}") >> 12) + 0.5) / 2**52

@@ -84,7 +84,11 @@ class Controls(ABC):
         return self._call(operations.get_quirks)
 
     def configure(self, **changes: Unpack[Changes]) -> None:
-        """Changes options while the emulator runs."""
+        """Changes options while the emulator runs.
+
+        Args:
+            **changes: Any of the options that `Emulator` takes, except `port`.
+        """
         self._call(operations.configure, changes)
 
     def revoke_token(self) -> None:
@@ -94,30 +98,60 @@ class Controls(ABC):
         self._call(operations.set_token_revoked, False)
 
     def add_agent(self, name: str, *, deploy: bool = True, **fields: Any) -> Json:
-        """Makes an agent without a request. `fields` are a release's, named as Cargo names them."""
+        """Makes an agent without a request, and returns it as Cargo's JSON.
+
+        Args:
+            name: The agent's name.
+            deploy: Whether it gets a deployed release, without which it cannot answer.
+            **fields: A release's fields as Cargo names them, such as `systemPrompt` and
+                `languageModelSlug`.
+        """
         return deepcopy(self._call(operations.add_agent, name, deploy, deepcopy(fields)))
 
     def add_template(self, slug: str, **fields: Any) -> Json:
-        """Makes a private agent template."""
+        """Makes a private agent template.
+
+        Args:
+            slug: The template's slug.
+            **fields: Its settings, as Cargo names them.
+        """
         return deepcopy(self._call(catalog.add_template, slug, deepcopy(fields)))
 
     def add_connector(self, integration_slug: str, *, use_credits: bool = True) -> Json:
-        """Makes a connector. With `use_credits=False` it has the customer's key, so its models cost 0."""
+        """Makes a connector.
+
+        Args:
+            integration_slug: Its service, such as "openAi".
+            use_credits: False gives it the customer's own key, so that its models cost 0 credits.
+        """
         return deepcopy(self._call(catalog.add_connector, integration_slug, use_credits))
 
     def add_memory(self, content: str, *, agent_uuid: str | None = None) -> Json:
-        """Makes a memory of the agent's, or else of the user's. The API has no route for that."""
+        """Makes a memory, which the API has no route for.
+
+        Args:
+            content: What is remembered.
+            agent_uuid: The agent whose memory it is. Without it, it is the user's.
+        """
         return deepcopy(self._call(operations.add_memory, content, agent_uuid))
 
     def inject(self, fault: Fault) -> None:
-        """Arms a fault. When several match a request, the earliest that fires has it."""
+        """Arms a fault. When several match a request, the earliest that fires has it.
+
+        Args:
+            fault: What fails, where and how often.
+        """
         self._call(operations.inject, fault)
 
     def clear_faults(self) -> None:
         self._call(operations.clear_faults)
 
     def requests(self, route: str | None = None) -> list[RequestRecord]:
-        """Every request that arrived, or those for one route, such as "GET ai/messages/{uuid}"."""
+        """Every request that arrived.
+
+        Args:
+            route: Only those for this route, such as "GET ai/messages/{uuid}".
+        """
         return self._call(operations.requests, route)
 
     def writes(self) -> list[str]:
@@ -136,7 +170,11 @@ class Controls(ABC):
         return self._call(operations.spent)
 
     def advance(self, seconds: float) -> None:
-        """Moves the clock behind answers, heartbeats, indexing, late requests and download links."""
+        """Moves the clock behind answers, heartbeats, indexing, late requests and download links.
+
+        Args:
+            seconds: How far to move it.
+        """
         self._call(operations.advance, seconds)
 
 
@@ -146,6 +184,12 @@ class Emulator(Controls):
     with Emulator(latency=0.2) as cargo:
         agent = cargo.add_agent("Scorer")
         httpx.get(f"{cargo.url}/v1/ai/agents/list", headers={"Authorization": f"Bearer {cargo.token}"})
+
+    Args:
+        responder: A function from a `Question` to its answer: text, a dict, an `Answer`, or None for the
+            default.
+        port: The port on loopback. 0 takes a free one.
+        **options: Such as `latency`, `credits`, `rate_limit` and `quirks`; `Options` lists them all.
     """
 
     def __init__(
@@ -177,7 +221,12 @@ class Emulator(Controls):
 
 
 class EmulatorProcess(Controls):
-    """An emulator in a child process, so that its CPU time is not the caller's. It ends with its parent."""
+    """An emulator in a child process, so that its CPU time is not the caller's. It ends with its parent.
+
+    Args:
+        port: The port on loopback. 0 takes a free one.
+        **options: As for `Emulator`, but a responder cannot be given.
+    """
 
     pid: int
 

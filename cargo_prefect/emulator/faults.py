@@ -14,9 +14,21 @@ DOWNLOAD = "GET download"
 
 @dataclass(frozen=True)
 class Fault:
-    """One kind of failure, on `route` ("POST ai/messages") or on every API route.
+    """A failure to inject between a client and the emulator.
 
-    With `when="after"` Cargo acts first, and the fault then takes the place of its reply.
+    Attributes:
+        kind: What the client gets: an error `status`, a connection that is closed (`drop`), a body that is
+            not JSON (`garbage`), a `slow` reply, a reply that comes in a `trickle`, a `slow_upload`, or a
+            504 for a request that lands `late`.
+        route: The route that fails, such as "POST ai/messages". None is every API route.
+        when: With "after", Cargo acts first, and the fault then takes the place of its reply.
+        times: How often it fires. None never runs out.
+        skip: How many matching requests pass before it first fires.
+        rate: The chance that it fires on a matching request.
+        status: The HTTP status, for the kind `status`.
+        reason: Cargo's code in that reply's body, such as "notEnoughCredits".
+        seconds: How long the slow and late kinds take.
+        retry_after: That reply's `Retry-After` header.
     """
 
     kind: FaultKind

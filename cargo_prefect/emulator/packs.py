@@ -14,18 +14,23 @@ _TRIES_TO_ERR = 20
 
 @dataclass(frozen=True)
 class PackFaults:
-    """How the model spoils its replies to packs. Each number is a chance, and a pack always fares alike."""
+    """How the model spoils its replies to packs. The same pack is always spoilt in the same way.
+
+    Attributes:
+        drop: The chance that an item is left out.
+        repeat: The chance that an item comes twice, once with a wrong answer.
+        invent: The chance that an item is followed by one whose id is in no pack.
+        wrong: The chance that one other row of its pack makes an item's answer wrong, so large packs err
+            more.
+        cut: The chance that the reply ends part way.
+        shuffle: Whether the items come in any order.
+    """
 
     drop: float = 0.0
-    """That an item is left out."""
     repeat: float = 0.0
-    """That an item comes twice, once with a wrong answer."""
     invent: float = 0.0
-    """That an item is followed by one whose id is in no pack."""
     wrong: float = 0.0
-    """That one other row of its pack makes an item's answer wrong, so large packs err more."""
     cut: float = 0.0
-    """That the reply ends part way."""
     shuffle: bool = False
 
 

@@ -60,7 +60,18 @@ def find(entities: Mapping[str, T], key: str, noun: str) -> T:
 
 @dataclass(frozen=True, slots=True)
 class Charge:
-    """One billed message, heartbeat or batch record."""
+    """One billed message, heartbeat or batch record.
+
+    Attributes:
+        kind: What was billed, such as "message".
+        prompt: The text that the agent was sent.
+        credits: What it cost.
+        status: Where the answer stands, such as "success".
+        chat_uuid: Its chat, unless it is a batch record.
+        batch_uuid: Its batch, if it is a batch record.
+        agent_uuid: The agent that was asked.
+        release_uuid: The release that answered.
+    """
 
     kind: str
     prompt: str
@@ -83,7 +94,17 @@ class Billed(Protocol):
 
 @dataclass(slots=True)
 class RequestRecord:
-    """One request. `status` is what the client was sent, or 0 for no reply."""
+    """One request that reached the emulator.
+
+    Attributes:
+        route: Its method and the pattern of its path, such as "GET ai/messages/{uuid}".
+        path: Its actual path.
+        query: Its query. The names of arrays have no `[]`.
+        body: Its JSON body, with only the first five of a batch's records.
+        time: When it arrived, on the emulator's clock.
+        authorized: Whether it had an `Authorization` header.
+        status: What the client was sent, or 0 for no reply.
+    """
 
     route: str
     path: str

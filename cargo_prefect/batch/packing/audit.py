@@ -18,21 +18,26 @@ class Disagreement(BaseModel):
 
 
 class Audit(BaseModel):
-    """How well packed answers matched single ones, at the size that passed or else the last one tried."""
+    """How well packed answers matched single ones, at the size that passed or else the last one tried.
+
+    Attributes:
+        size: Rows in each of the packs that were compared.
+        passed: Whether packs of that size may be used.
+        sample: Rows that were compared.
+        agreement: The share of them whose two answers agree.
+        bound: At 95% confidence, at least this share of all rows would agree.
+        credits: What the job's audit cost over all sizes: its single answers, and the packs that were
+            dropped.
+        disagreements: A few rows whose answers differ, each with its `prompt`, `packed` and `single`.
+    """
 
     size: int
-    """Rows in each of the packs that were compared."""
     passed: bool
     sample: int
-    """Rows that were compared."""
     agreement: float
-    """The share of them whose two answers agree."""
     bound: float
-    """At 95% confidence, at least this share of all rows would agree."""
     credits: float
-    """What the job's audit cost over all sizes: its single answers, and the packs that were dropped."""
     disagreements: list[Disagreement] = Field(default=[], repr=False)
-    """A few examples."""
 
     def summary(self) -> str:
         if not self.sample:
