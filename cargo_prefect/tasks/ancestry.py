@@ -6,6 +6,7 @@ read from Prefect's server, which learns of task runs from events, in order and 
 """
 
 from datetime import datetime
+from itertools import pairwise
 from typing import Any
 from uuid import UUID
 
@@ -15,7 +16,7 @@ from prefect.client.schemas.objects import FlowRun, State, TaskRun
 
 from cargo_prefect.api.errors import UnavailableError
 from cargo_prefect.api.polling import Polling, search_pause
-from cargo_prefect.tasks.runs import RunAttempt, spans_processes
+from cargo_prefect.tasks.runs import RunAttempt, spans_processes, unsupported_prefect
 
 PATIENCE = 60.0
 
@@ -25,12 +26,15 @@ async def unseen_attempts(attempts: list[RunAttempt]) -> dict[str, int]:
 
     Makes no request unless the flow uses other processes and there may be such a run.
     """
+    if not spans_processes():
+        return {}
     seen = {attempt.run.id for attempt in attempts}
     tasks = [attempt.run for attempt in attempts if isinstance(attempt.run, TaskRun)]
+    _check_parents_are_named(tasks)
     # A subflow has a task run that stands for it in its parent flow.
     flows = [attempt.run for attempt in attempts if isinstance(attempt.run, FlowRun)]
     stand_ins = [flow.parent_task_run_id for flow in flows if flow.parent_task_run_id]
-    if not (spans_processes() and (stand_ins or any(_parents(task) - seen for task in tasks))):
+    if not (stand_ins or any(_parents(task) - seen for task in tasks)):
         return {}
     numbers: dict[str, int] = {}
     async with get_client() as prefect:
@@ -49,6 +53,13 @@ async def unseen_attempts(attempts: list[RunAttempt]) -> dict[str, int]:
 
 def _parents(run: TaskRun) -> set[UUID]:
     return {parent.id for parent in run.task_inputs.get("__parents__", ()) if hasattr(parent, "id")}
+
+
+def _check_parents_are_named(tasks: list[TaskRun]) -> None:
+    """Raise if `_parents`, which reads an undocumented input, finds none for a nested task."""
+    for inner, outer in pairwise(tasks):
+        if inner.flow_run_id == outer.flow_run_id and not _parents(inner):
+            raise unsupported_prefect()
 
 
 def _attempt_at(moment: datetime, states: list[State[Any]]) -> int:

@@ -1,15 +1,20 @@
 """The Prefect flow runs and task runs that enclose a call."""
 
+import contextvars
+import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from prefect import __version__ as prefect_version
 from prefect import get_client
 from prefect.client.schemas.objects import FlowRun, TaskRun
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.task_runners import ThreadPoolTaskRunner
+
+from cargo_prefect.api.errors import CargoError
 
 logger = logging.getLogger("prefect.cargo")
 
@@ -44,12 +49,39 @@ class RunAttempt:
             self.timed_out |= (datetime.now(UTC) - self.deadline).total_seconds() >= slack
 
 
+def unsupported_prefect() -> CargoError:
+    """The error for a Prefect that has changed an undocumented detail which shows the runs around a call."""
+    return CargoError(
+        f"Prefect {prefect_version} does not show the runs around a task in the way that this release of "
+        "cargo-prefect expects. A retry could then pay again, so nothing was sent. Upgrade cargo-prefect, "
+        "or go back to the Prefect that you used before."
+    )
+
+
+def _outer(context: Any) -> Any:
+    """The context that this one hides, if any. Prefect has no public way to reach it."""
+    return getattr(getattr(context, "_token", None), "old_value", None)
+
+
+@functools.cache
+def _check_outer_works() -> None:
+    """Raise unless `_outer` works with this Prefect, by trying it on two empty contexts of each kind."""
+
+    def finds_outer(kind: Any) -> bool:
+        with kind.model_construct() as outer, kind.model_construct() as inner:
+            return _outer(inner) is outer
+
+    if not all(contextvars.Context().run(finds_outer, kind) for kind in (FlowRunContext, TaskRunContext)):
+        raise unsupported_prefect()
+
+
 def _enclosing(context: Any) -> list[Any]:
-    """A run context, then those that it hides. Prefect has no public way to reach the outer ones."""
+    """A run context, then those that it hides."""
+    _check_outer_works()
     contexts = []
     while isinstance(context, (FlowRunContext, TaskRunContext)):
         contexts.append(context)
-        context = getattr(context._token, "old_value", None)
+        context = _outer(context)
     return contexts
 
 

@@ -25,6 +25,7 @@ from cargo_prefect.batch.journal.migrations import prepare
 from cargo_prefect.batch.journal.schema import FORMAT_VERSION
 from cargo_prefect.batch.options import JournalLocation
 from cargo_prefect.chat.handle import digest
+from cargo_prefect.records.sqlite_version import require_sqlite
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,6 +34,8 @@ KEYS: sa.BindParameter[Any] = sa.bindparam("keys", expanding=True)
 """The list in a statement that `by_keys` runs."""
 
 LOCK_SECONDS = 60.0
+# For RETURNING and DROP COLUMN. Prefect itself runs on older ones.
+_OLDEST_SQLITE = (3, 35)
 _RECONNECT_SECONDS = 30.0
 _KEYS_PER_QUERY = 5000
 # A connection string of keywords, a URL that has lost a slash, or one that has lost its scheme.
@@ -189,6 +192,7 @@ def _url(location: str) -> sa.URL:
 
 
 def _sqlite(url: sa.URL) -> sa.Engine:
+    require_sqlite(_OLDEST_SQLITE, "A journal in a file", "give `journal` a postgresql:// URL")
     path = Path(str(url.database))
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():

@@ -16,6 +16,7 @@ from cargo_prefect.records.sql.encode import Encoder
 from cargo_prefect.records.sql.plan import Plan, check_plan, default_columns, make_plan
 from cargo_prefect.records.sql.staging import Comparison, Staging
 from cargo_prefect.records.sql.table import Table
+from cargo_prefect.records.sqlite_version import require_sqlite
 
 logger = logging.getLogger("prefect.cargo")
 
@@ -44,6 +45,8 @@ class TableOutput:
         self._database = Database(table.connection)
         self.label = f"table {table.full_name} in {self._database.label}"
         self._action = f"write the {self.label}"
+        if self._database.url.get_backend_name() == "sqlite":  # For UPDATE … FROM.
+            require_sqlite((3, 33), "Writing to a SQLite table", "write to a file or another database")
         if not table.key:
             raise InputError(
                 f"Cannot {self._action}: it has no `key`. Name the identifying column, as in key='id'."
