@@ -17,7 +17,7 @@ from cargo_prefect.agents.spec import KNOWLEDGE_SLUG, OUTPUT_SLUG, Knowledge
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.content import File
-from cargo_prefect.api.errors import InputError
+from cargo_prefect.api.errors import InputError, first_few
 
 ROOT = "cargo-prefect"
 
@@ -183,11 +183,6 @@ async def _label(index: FileIndex, kind: str, uuid: str) -> str:
         return uuid.removeprefix(PENDING)
     path = await (index.file_path(uuid) if kind == "file" else index.folder_path(uuid))
     return f"Cargo's {kind} {'/'.join(path) or uuid}"
-
-
-def first_few(names: Sequence[str]) -> str:
-    """Up to five names for a message, and how many more there are."""
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _resource(slug: str, name: str, items: list[Item]) -> JSON:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from cargo_prefect.agents.concurrency import map_concurrently
 from cargo_prefect.agents.events import Notice, OnEvent, emit
-from cargo_prefect.agents.knowledge import KnowledgeState, first_few, folder_of, read_stored
+from cargo_prefect.agents.knowledge import KnowledgeState, folder_of, read_stored
 from cargo_prefect.agents.origins import write_origins
 from cargo_prefect.agents.sources import LocalFile
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.content import File
-from cargo_prefect.api.errors import UnavailableError
+from cargo_prefect.api.errors import UnavailableError, first_few
 from cargo_prefect.api.polling import Polling, index_pause
 
 INDEX_TIMEOUT = 300.0

@@ -121,3 +121,9 @@ def near_matches(wanted: str, known: Iterable[str]) -> str:
         return ""
     shown = ", ".join(repr(name[:60]) for name in list(names.values())[:10])
     return f" Known: {shown}{', …' if len(names) > 10 else '.'}"
+
+
+def first_few(names: Iterable[str]) -> str:
+    """Up to five names for a message, and how many more there are."""
+    every = list(names)
+    return ", ".join(every[:5]) + (f" and {len(every) - 5:,} more" if len(every) > 5 else "")

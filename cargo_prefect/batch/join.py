@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cargo_prefect.batch.answers import Answer, Policy, decode
+from cargo_prefect.batch.corrections import Correction, Corrections
 from cargo_prefect.batch.intake import Intake
 from cargo_prefect.batch.journal.row_answers import RowAnswers
-from cargo_prefect.batch.layout import DETAILS, FAILURES, Status
+from cargo_prefect.batch.layout import FAILURES, Status
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.rows import ResultRows
 from cargo_prefect.batch.tally import Totals
@@ -24,6 +25,7 @@ def join_answers(
     rows: ResultRows,
     intake: Intake,
     answers: RowAnswers,
+    corrections: Corrections,
     policy: Policy,
     scopes: set[str],
     totals: Totals,
@@ -33,27 +35,31 @@ def join_answers(
     Returns:
         How many of the rows' answers this call paid for.
     """
-    join = _Join(result, policy, scopes, answers.job.open_keys(), set(totals.tried))
+    join = _Join(result, policy, corrections, scopes, answers.job.open_keys(), set(totals.tried))
     step, keeps_texts = rows.layout.steps[-1], bool(rows.schema and rows.schema.model)
-    status_column, answer_column, error_column, credits_column, chat_column, *details = step.added
+    status_column, answer_column, error_column = step.status, step.answer, step.error
+    credits_column, chat_column, correction_of = step.credits, step.chat, corrections.by_prompt.get
     replaced = step.clashes(intake.columns)
-    for (keys, _, page), skipped in zip(intake.pages(), intake.skipped, strict=True):
+    for (keys, prompts, page), skipped in zip(intake.pages(), intake.skipped, strict=True):
         stored, texts = answers.of(keys), []
         for row in [*page, *(row for _, row, _ in skipped)] if replaced else ():
             for column in replaced:
                 row.pop(column, None)
-        for key, row in zip(keys, page, strict=True):
-            status, value, error, paid = join.outcome(key, newest := stored.get(key))
+        for key, prompt, row in zip(keys, prompts, page, strict=True):
+            newest = stored.get(key)
+            status, value, error, paid, corrected = join.outcome(key, newest, correction_of(prompt))
             row[status_column], row[answer_column], row[error_column] = status, value, error
             row[credits_column], row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
             if newest and (newest.older or newest.is_unused):
                 row[credits_column] = join.credits_with_unused(newest, paid)
-            if details:
-                _add_details(row, details, paid)
+            if step.corrected:
+                row[step.corrected] = corrected is not None
+            if step.details:
+                _add_details(row, step.details, paid)
             if isinstance(value, dict):
                 step.note_fields(value)
             if keeps_texts:
-                texts.append(decode(paid.text) if paid and status == "success" else None)
+                texts.append(corrected or (paid and decode(paid.text)) if status == "success" else None)
         for place, row, reason in skipped:
             page.insert(
                 place, row | dict.fromkeys(step.added) | {status_column: "skipped", error_column: reason}
@@ -75,6 +81,7 @@ class _Join:
 
     result: BatchResult[Any]
     policy: Policy
+    corrections: Corrections
     scopes: set[str]
     still_open: set[bytes]
     tried: set[bytes]
@@ -83,17 +90,26 @@ class _Join:
     causes: Counter[str] = field(default_factory=Counter)
     asked_again: dict[bytes, int] = field(default_factory=dict)
 
-    def outcome(self, key: bytes, newest: Answer | None) -> "_Shown":
+    def outcome(self, key: bytes, newest: Answer | None, correction: Correction | None) -> "_Shown":
         result, policy, is_open = self.result, self.policy, key in self.still_open
+        if correction and not correction.lacking:
+            result.counts["success"] += 1
+            return self._corrected(correction, _Shown("success", paid=newest and policy.best(newest)))
         shown = latest = _read(newest, is_open, policy)
         if latest.status != "success" and newest and (kept := _fall_back(newest, latest, policy)):
             # The newest outcome is worse than an older one, which the row goes on showing.
             shown = kept
             result.stale += shown.status == "success" and shown.error is not None
             result._unsent_refreshes += latest.status == "not_sent" and policy.needs_sending(newest)
-        status, _, error, paid = shown
+        is_spoilt = False
+        if correction and shown.status in ("success", "invalid"):
+            before, shown = shown, self._corrected(correction, shown)
+            is_spoilt = before.status == "success" != shown.status
+            latest = shown if before is latest or is_spoilt else latest
+        status, _, error, paid, _ = shown
         result.counts[status] += 1
-        if (status != "success" or error is not None) if is_open else newest and newest.scope in self.scopes:
+        is_amiss = status != "success" or error is not None
+        if is_spoilt or (is_amiss if is_open else newest and newest.scope in self.scopes):
             result.asked += latest.status != "not_sent"
             result.new_failures += latest.status in FAILURES
         if paid is not None and paid.status != "refused":
@@ -103,6 +119,19 @@ class _Join:
             self.causes[(error or status)[:200] if len(self.causes) < 10_000 else status] += 1
         return shown
 
+    def _corrected(self, correction: Correction, shown: "_Shown") -> "_Shown":
+        """An outcome with a correction in place of its answer, or of some of its fields."""
+        answered = decode(shown.paid.text) if correction.lacking and shown.paid else "{}"
+        value, problem = self.policy.judge(text := self.corrections.text(correction, answered or ""))
+        if problem and shown.status == "invalid":
+            return shown
+        if problem:
+            error = f"The correction at {correction.place} does not fit the rest of its answer. {problem}"
+            return shown._replace(status="invalid", value=text, error=error)
+        self.result.corrected += 1
+        error_kept = shown.error if shown.status == "success" else None
+        return _Shown("success", value, error_kept, shown.paid, text)
+
     def credits_with_unused(self, newest: Answer, paid: Answer | None) -> float | None:
         """What a row's outcome cost, with its shares of the packs that gave it none."""
         if unused := newest.unused_around(paid):
@@ -111,9 +140,9 @@ class _Join:
         return sum(costs) if costs else None
 
 
-def _add_details(row: Row, columns: list[str], paid: Answer | None) -> None:
+def _add_details(row: Row, columns: dict[str, str], paid: Answer | None) -> None:
     details = json.loads(paid.details) if paid and paid.details else {}
-    row.update(zip(columns, map(details.get, DETAILS), strict=True))
+    row.update((column, details.get(name)) for name, column in columns.items())
 
 
 class _Shown(NamedTuple):
@@ -121,6 +150,8 @@ class _Shown(NamedTuple):
     value: Any = None
     error: str | None = None
     paid: Answer | None = None
+    corrected: str | None = None
+    """The answer's text, if a person has changed it."""
 
 
 def _read(answer: Answer | None, is_open: bool, policy: Policy) -> _Shown:

@@ -15,6 +15,7 @@ FAILURES: tuple[Status, ...] = ("error", "invalid", "cancelled", "unknown")
 
 _TEXT: JSON = {"type": "string"}
 _AFTER_THE_ANSWER: dict[str, JSON] = {"error": _TEXT, "credits": {"type": "number"}, "chat": _TEXT}
+_CORRECTED: dict[str, JSON] = {"corrected": {"type": "boolean"}}
 DETAILS: dict[str, JSON] = {
     "sources": {"type": "array", "items": _TEXT},
     "tokens": {"type": "integer"},
@@ -25,22 +26,34 @@ DETAILS: dict[str, JSON] = {
 class Step:
     """The columns that one bulk run adds."""
 
-    def __init__(self, prefix: str, schema: JSON | None, reads: Collection[str], *, details: bool) -> None:
+    def __init__(
+        self,
+        prefix: str,
+        schema: JSON | None,
+        reads: Collection[str],
+        *,
+        details: Mapping[str, JSON],
+        has_corrections: bool,
+    ) -> None:
         """
         Args:
             schema: Of its answers as they are written. None for text.
             reads: The columns that its prompts depend on.
+            details: The schema of each of an answer's details that gets a column.
+            has_corrections: Whether a column marks the corrected rows.
         """
-        self.prefix, self.reads, self.has_details = prefix, reads, details
+        self.prefix, self.reads = prefix, reads
         self.status, self.answer, self.error = (prefix + name for name in ("status", "answer", "error"))
         self._schema = schema or _TEXT
         self.fields = {name: f"{self.answer}.{name}" for name in self._schema.get("properties", ())}
-        self._last = {
-            prefix + name: kind for name, kind in (_AFTER_THE_ANSWER | (DETAILS if details else {})).items()
-        }
+        self.credits, self.chat = f"{prefix}credits", f"{prefix}chat"
+        self.corrected = f"{prefix}corrected" if has_corrections else None
+        self.details = {name: prefix + name for name in details}
+        last = {**_AFTER_THE_ANSWER, **(_CORRECTED if has_corrections else {}), **details}
+        self._last = {prefix + name: kind for name, kind in last.items()}
         self.added = [self.status, self.answer, *self._last]
         """Its keys in a row, where a structured answer is one object."""
-        self.bookkeeping = [prefix + name for name in ("credits", "chat", "tokens")]
+        self.bookkeeping = [prefix + name for name in ("credits", "chat", "tokens", "corrected")]
         """Those that change when the same answer is given again."""
         self.fed_back: set[str] = set()
         """The columns that it writes to where the chain's input comes from."""

@@ -91,6 +91,7 @@ class BatchRequest(Generic[AnswerT]):
     output_schema: SchemaOf[AnswerT] | None = None
     to: str | os.PathLike[str] | Table | None = None
     where: Callable[[Mapping[str, Any]], Any] | None = None
+    corrections: Records | None = None
     details: bool = False
     via: Via = "chat"
     pack: int | Packing | None = None

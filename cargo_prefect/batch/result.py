@@ -44,6 +44,10 @@ class BatchResult(BaseModel, Generic[AnswerT]):
     """Those of them that failed."""
     stale: int = 0
     """Rows that show an answer older than `max_age`, since no newer one could be had."""
+    corrected: int = 0
+    """Rows that show a correction."""
+    unmatched_corrections: list[str] = Field(default=[], repr=False)
+    """Where the corrections are that match no row, such as `line 3 of fixes.csv`."""
     causes: dict[str, int] = Field(default={}, repr=False)
     """The commonest errors, and how many rows have each."""
     pack_size: int | None = None
@@ -132,6 +136,7 @@ class BatchResult(BaseModel, Generic[AnswerT]):
             skipped = f" ({self.counts['skipped']:,} skipped)" if self.counts["skipped"] else ""
             return (
                 f"Dry run: {self.total:,} rows{skipped}, {self.new:,} new prompts{packed}. Nothing was sent."
+                + self._corrections()
             )
         counts = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
         unpriced = f" and {self.unpriced:,} records of unknown cost" if self.unpriced else ""
@@ -139,8 +144,15 @@ class BatchResult(BaseModel, Generic[AnswerT]):
         return (
             f"{self.total:,} rows{': ' if counts else ''}{counts}{stale}. "
             f"Sent {self.sent:,}, reused {self.reused:,}, {self.credits:,.6g} credits{unpriced}."
+            + self._corrections()
             + self._packing()
             + (f" The table lacks {self.not_in_table:,} of the rows." if self.not_in_table else "")
+        )
+
+    def _corrections(self) -> str:
+        unmatched = len(self.unmatched_corrections)
+        return (f" Corrected {markup.count(self.corrected, 'row')}." if self.corrected else "") + (
+            f" {markup.count(unmatched, 'correction')} matched no row." if unmatched else ""
         )
 
     def _packing(self) -> str:

@@ -40,8 +40,9 @@ async def run_batch(
             agent_url=agent.url,
             total=intake.total + intake.total_skipped,
             column_prefix=request.column_prefix,
+            unmatched_corrections=session.corrections.unmatched,
         )
-        result.counts["skipped"] = intake.total_skipped
+        result.counts["skipped"] = session.whole_intake.total_skipped
         if request.dry_run:
             review = await session.edits.review(intake)
             result.new, _ = await session.journal.do(session.survey, 0, review)
@@ -87,12 +88,14 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
             raise JournalError(str(problem))
         scopes = await session.journal.do(job.answer_for_killed_runs, scope_digest(session.hooks.scope))
         result.job_credits = await session.journal.do(job.credits)
+        await asyncio.to_thread(session.whole_intake.use_salt, session.intake.salt)
         paid_for = await session.journal.do(
             join_answers,
             result,
             ResultRows(session.layout, session.schema, session.destination.origin),
-            session.intake,
+            session.whole_intake,
             session.answers,
+            session.corrections,
             session.policy,
             scopes,
             totals,

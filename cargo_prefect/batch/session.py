@@ -17,6 +17,7 @@ from cargo_prefect.api.polling import Polling, search_pause
 from cargo_prefect.batch.answers import Policy, merge
 from cargo_prefect.batch.attempt import RunIdentity
 from cargo_prefect.batch.cancel import Cancellations
+from cargo_prefect.batch.corrections import Corrections, read_corrections
 from cargo_prefect.batch.definition import Definition
 from cargo_prefect.batch.edits.matching import Matches
 from cargo_prefect.batch.edits.review import Edits, Review
@@ -28,7 +29,7 @@ from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.journal.row_answers import RowAnswers
 from cargo_prefect.batch.journal.worker import Worker
 from cargo_prefect.batch.keys import prefix_of
-from cargo_prefect.batch.layout import Layout, Step
+from cargo_prefect.batch.layout import DETAILS, Layout, Step
 from cargo_prefect.batch.names import LeaseName
 from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, Progress, scope_digest
 from cargo_prefect.batch.output import Destination, destination_for
@@ -76,6 +77,10 @@ class Session:
     policy: Policy
     edits: Edits
     intake: Intake
+    """The rows to ask."""
+    whole_intake: Intake
+    """With those that corrections answer."""
+    corrections: Corrections
     layout: Layout
     destination: Destination
     planner: Planner | None = None
@@ -308,14 +313,22 @@ async def open_session(
         salt = await edits.likely_salt()
         selection = Selection(prompt, request.where, earlier.steps if earlier else [])
         intake = await asyncio.to_thread(read_input, source, prompt, selection, salt, request.limit)
+        corrections = await asyncio.to_thread(
+            read_corrections, request, schema, prompt, intake, earlier, hooks.notice
+        )
         step = Step(
-            request.column_prefix, schema.written if schema else None, prompt.columns, details=request.details
+            request.column_prefix,
+            schema.written if schema else None,
+            prompt.columns,
+            details=DETAILS if request.details else {},
+            has_corrections=request.corrections is not None,
         )
         step.limit = request.limit if intake.total + intake.total_skipped == request.limit else None
         layout = await asyncio.to_thread(destination.lay_out, earlier or Layout(intake.columns), step, intake)
         yield Session(
             client, request, hooks, journal, job, recovery, cancellations, agent, schema, policy,
-            edits, intake, layout, destination,
+            edits, await asyncio.to_thread(corrections.still_to_ask, intake), intake, corrections, layout,
+            destination,
         )  # fmt: skip
 
 

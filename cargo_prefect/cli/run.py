@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 )
 @table_options
 @schema_option
+@click.option("--corrections", metavar="FILE", help="Rows of the output whose answers you have edited.")
 @click.option("--via", type=click.Choice(["chat", "server"]), help="The route.  [default: chat]")
 @click.option("--pack", type=int, metavar="N", help="Up to N rows in each message, if an audit passes.")
 @click.option(

@@ -10,6 +10,7 @@ from cargo_prefect.batch.options import Packing
 from cargo_prefect.chat.closed_schema import WRAPPER
 from cargo_prefect.chat.json_text import only_json_value
 from cargo_prefect.chat.schema import OutputSchema
+from cargo_prefect.chat.schema_parts import branches_of, choices_of, parts_of
 from cargo_prefect.records.prompt_function import place_of
 
 _Pick = Callable[[Any], Any]
@@ -54,15 +55,15 @@ class Agreement:
 
 def _picker(schemas: list[Any]) -> _Pick | None:
     """How to pick the enums and booleans out of a value that fits any of `schemas`, if they have any."""
-    branches = [branch for schema in schemas for branch in _branches(schema)]
-    choices = [choice for each in branches for choice in _choices(each)]
+    branches = [branch for schema in schemas for branch in branches_of(schema)]
+    choices = [choice for each in branches for choice in choices_of(each)]
     is_choice = len(choices) > 1 or bool(choices and sum(each.get("type") != "null" for each in branches) > 1)
     named = [each["properties"] for each in branches if "properties" in each]
     picks = {
         name: _picker([each[name] for each in named if name in each]) for fields in named for name in fields
     }
-    others = _picker(kinds) if (kinds := _parts(branches, "additionalProperties")) else None
-    items = _picker(kinds) if (kinds := _parts(branches, "items")) else None
+    others = _picker(kinds) if (kinds := parts_of(branches, "additionalProperties")) else None
+    items = _picker(kinds) if (kinds := parts_of(branches, "items")) else None
 
     def pick(value: Any) -> Any:
         if isinstance(value, dict):
@@ -73,22 +74,3 @@ def _picker(schemas: list[Any]) -> _Pick | None:
         return value if is_choice and value in choices else None
 
     return pick if is_choice or any(picks.values()) or others or items else None
-
-
-def _choices(schema: JSON) -> list[Any]:
-    if "boolean" in (schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]):
-        return [True, False]
-    return list(schema.get("enum") or ([schema["const"]] if "const" in schema else []))
-
-
-def _parts(branches: list[JSON], keyword: str) -> list[JSON]:
-    return [each[keyword] for each in branches if isinstance(each.get(keyword), dict)]
-
-
-def _branches(schema: Any) -> list[JSON]:
-    """A schema, or those of which it is a union or an intersection."""
-    if not isinstance(schema, dict):
-        return []
-    parts = [part for keyword in ("anyOf", "oneOf", "allOf") for part in schema.get(keyword, ())]
-    own = [schema] if not parts or "properties" in schema else []
-    return own + [branch for part in parts for branch in _branches(part)]

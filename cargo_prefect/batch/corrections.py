@@ -1,0 +1,221 @@
+"""People's corrections: answers that stand in place of the agent's, for every row with the same prompt.
+
+They are read anew by each run and never enter the journal. So they hold for any job, agent and worker, and
+a row shows the agent's answer again once its correction is removed.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any
+
+from cargo_prefect.api.errors import InputError, InvalidAnswerError, first_few
+from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity
+from cargo_prefect.batch.intake import Intake
+from cargo_prefect.batch.labels import TEXT, Field, is_blank
+from cargo_prefect.batch.layout import Layout
+from cargo_prefect.batch.options import BatchRequest
+from cargo_prefect.batch.spool import Spool
+from cargo_prefect.chat.schema import OutputSchema
+from cargo_prefect.records import Prompt, Source, names
+from cargo_prefect.records.cells import Row
+from cargo_prefect.records.storage import DataFile
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What a person says of one prompt's answer."""
+
+    place: str
+    """Where it is in the corrections, such as `line 3`."""
+    fields: dict[str, Any]
+    """By the names that the agent gives them."""
+    lacking: frozenset[str]
+    """The fields that are left to the agent."""
+
+    def merged_with(self, other: "Correction") -> "Correction":
+        """One correction for two of the same prompt. Raises if they conflict."""
+        for name in self.fields.keys() & other.fields.keys():
+            if self.fields[name] != other.fields[name]:
+                raise InputError(
+                    f"The corrections at {self.place} and {other.place} are for the same prompt, and "
+                    f"disagree about {repr(name) if name else 'its answer'}. Remove one of them."
+                )
+        return Correction(self.place, self.fields | other.fields, self.lacking & other.lacking)
+
+
+@dataclass
+class Corrections:
+    """A run's corrections, matched with its rows."""
+
+    schema: OutputSchema | None
+    by_prompt: dict[str, Correction] = field(default_factory=dict)
+    unmatched: list[str] = field(default_factory=list)
+    """The places of those that match no row."""
+
+    def text(self, correction: Correction, answered: str = "{}") -> str:
+        """The corrected answer, as the agent could have written it. It had `answered` something else."""
+        if self.schema is None:
+            return str(correction.fields[WHOLE])
+        if WHOLE in correction.fields:
+            return json.dumps(correction.fields[WHOLE])
+        return self.schema.amended(answered, correction.fields)
+
+    def still_to_ask(self, intake: Intake) -> Intake:
+        """The input without the rows whose whole answer is corrected, which it counts as skipped."""
+        answered = {prompt for prompt, correction in self.by_prompt.items() if not correction.lacking}
+        if not answered:
+            return intake
+        rest = replace(intake, prompts=Spool(), rows=Spool(), total=0, characters=0)
+        for keys, texts, rows in intake.pages():
+            is_asked = [text not in answered for text in texts]
+            texts = list(compress(texts, is_asked))
+            rest.prompts.append((list(compress(keys, is_asked)), texts))
+            rest.rows.append(list(compress(rows, is_asked)))
+            rest.total += len(texts)
+            rest.characters += sum(map(len, texts))
+        rest.total_skipped += intake.total - rest.total
+        return rest
+
+
+def read_corrections(
+    request: BatchRequest,
+    schema: OutputSchema | None,
+    prompt: Prompt,
+    intake: Intake,
+    earlier: Layout | None,
+    notice: Callable[[str], None],
+) -> Corrections:
+    """Read and check `request.corrections`, and match them with the input's rows."""
+    corrections = Corrections(schema)
+    if request.corrections is None:
+        return corrections
+    _refuse_the_output(request.corrections, request.to)
+    source = Source(request.corrections, fields=prompt.fields)
+    rows = [(source.describe(where), row) for where, row in source]
+    if not rows:
+        source.refuse_if_blank()
+    # A function that has met no row has shown no columns.
+    if not (rows and (columns := _prompt_columns(prompt, intake, earlier))):
+        return corrections
+    names.require(set(columns) - intake.sparse_columns, source.columns, "the corrections")
+    reader = _Reader(corrections, source.columns, request.column_prefix, columns)
+    by_cells: dict[tuple[str, ...], Correction] = {}
+    empty = []
+    for place, row in rows:
+        if correction := reader.read(place, row):
+            _add(by_cells, identity(row, columns), correction)
+        else:
+            empty.append(place)
+    unmatched = _match(by_cells, columns, intake, corrections.by_prompt)
+    for correction in corrections.by_prompt.values():
+        reader.check(correction)
+    if reader.unknown:
+        notice(f"The corrections' {first_few(reader.unknown)} is ignored, as the schema has no such field.")
+    if empty:
+        notice(f"The corrections have no answer at {first_few(empty)}.")
+    if unmatched and intake.total + intake.total_skipped != request.limit:
+        corrections.unmatched = unmatched
+        notice(
+            f"No row has the {first_few(map(repr, columns))} of the corrections at {first_few(unmatched)}. "
+            "A spreadsheet may have changed a cell, such as a date or a number with a leading zero."
+        )
+    return corrections
+
+
+class _Reader:
+    """Reads the answer in each row of a table of corrections."""
+
+    def __init__(self, corrections: Corrections, columns: list[str], prefix: str, inputs: list[str]) -> None:
+        self._corrections, self._status, schema = corrections, f"{prefix}status", corrections.schema
+        whole = schema.json if schema else TEXT
+        self._asked = (schema.asked_names if schema else {}) or {WHOLE: WHOLE}
+        self._fields = {
+            name: Field(whole["properties"][name] if name else whole) for name in self._asked.values()
+        }
+        self._required = whole.get("required", ())
+        self._columns = answer_columns(self._asked.keys() - {WHOLE}, columns, prefix, inputs)
+        if not self._columns:
+            example = f"{prefix}answer.{next(iter(self._asked))}".rstrip(".")
+            raise InputError(
+                f"The corrections have no answer column, such as {example!r}. Copy rows of the output, "
+                "with its header, and edit them."
+            )
+        known = [f"{prefix}answer.{name}" for name in (schema.fields if schema else ())]
+        answers = (column for column in columns if column.startswith(f"{prefix}answer."))
+        self.unknown = [f"column {column!r}" for column in answers if not names.alike(column, known)]
+
+    def read(self, place: str, row: Row) -> Correction | None:
+        """A row's correction, or None if all of its answer's cells are blank.
+
+        A blank cell is left to the agent. But in the copy of a row that succeeded it is an empty value.
+        """
+        cells = {self._asked[name]: names.cell_in(row, column) for name, column in self._columns.items()}
+        fields, absent = {}, set()
+        for name, cell in cells.items():
+            try:
+                if not is_blank(cell):
+                    fields[name] = self._fields[name].read(cell)
+            except InputError as error:
+                where = f", field {name!r}" if name else ""
+                raise InputError(f"In the corrections at {place}{where}: {error}") from None
+        if not fields:
+            return None
+        for name in cells.keys() - fields if names.cell_in(row, self._status) == "success" else ():
+            if empty := list(filter(self._fields[name].allows, (None, ""))):
+                fields[name] = empty[0]
+            elif name not in self._required:
+                absent.add(name)
+        self.check(correction := Correction(place, fields, frozenset(self._fields.keys() - fields - absent)))
+        return correction
+
+    def check(self, correction: Correction) -> None:
+        """Raise if the schema, or its model's own validators, refuse a correction."""
+        try:
+            if (schema := self._corrections.schema) and correction.lacking:
+                schema.check_fields(correction.fields)
+            elif schema:
+                schema.parse_to_json(self._corrections.text(correction))
+        except InvalidAnswerError as error:
+            raise InputError(f"In the corrections at {correction.place}: {error}") from None
+
+
+def _refuse_the_output(corrections: Any, to: Any) -> None:
+    are_files = all(isinstance(each, str | os.PathLike) for each in (corrections, to))
+    if are_files and DataFile(corrections).is_same(DataFile(to)):
+        raise InputError(
+            "`corrections` is the output, so every answer in it would stand for good. Copy the rows that "
+            "you have corrected, and the header, to a file of their own."
+        )
+
+
+def _prompt_columns(prompt: Prompt, intake: Intake, earlier: Layout | None) -> list[str]:
+    """The columns that the prompts depend on, as an output names them."""
+    steps = earlier.steps if earlier else []
+    spread = {step.answer: list(step.fields.values()) for step in steps if step.fields}
+    present = (c for c in prompt.columns if not prompt.function or c in intake.columns)
+    return [name for column in present for name in spread.get(column, [column])]
+
+
+def _match(
+    by_cells: dict[tuple[str, ...], Correction],
+    columns: list[str],
+    intake: Intake,
+    by_prompt: dict[str, Correction],
+) -> list[str]:
+    """Fill in `by_prompt`. Returns the places of the corrections that match no row."""
+    unmatched = dict(by_cells)
+    for (_, texts, rows), skipped in zip(intake.pages(), intake.skipped, strict=True):
+        for text, row in zip(texts, rows, strict=True):
+            if correction := by_cells.get(cells := identity(row, columns)):
+                _add(by_prompt, text, correction)
+                unmatched.pop(cells, None)
+        for _, row, _ in skipped:
+            unmatched.pop(identity(row, columns), None)
+    return [correction.place for correction in unmatched.values()]
+
+
+def _add(corrections: dict[Any, Correction], key: Any, new: Correction) -> None:
+    corrections[key] = corrections[key].merged_with(new) if key in corrections else new
