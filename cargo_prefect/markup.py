@@ -71,6 +71,12 @@ def credits(amount: float | None) -> str:
     return f"{amount:,.{2 if amount >= 1 else 6}f}".rstrip("0").rstrip(".")
 
 
+def cost(amount: float, unpriced: int = 0) -> str:
+    """Credits, and how many messages they leave out."""
+    unknown = f", plus {count(unpriced, 'message')} of unknown cost" if unpriced else ""
+    return f"{credits(amount)} {'credit' if amount == 1 else 'credits'}{unknown}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"

@@ -63,6 +63,8 @@ class CaseResult(BaseModel):
     failure: str | None = None
     answer: str = ""
     credits: float | None = None
+    question_uuid: str = ""
+    """Of the message that was paid for. An apply that finds it again does not pay again."""
 
     @property
     def passed(self) -> bool:

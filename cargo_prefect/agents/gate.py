@@ -97,7 +97,8 @@ class GateRun:
                 if paid[judge.prompt]
                 else await await_with_grace(send(judge.prompt, name))
             )
-            return await self._judge(client, judge, handle)
+            result = await self._judge(client, judge, handle)
+            return result.model_copy(update={"question_uuid": handle.question_uuid})
 
         results = await map_concurrently(
             run_case, zip(self._judges, self._chat_names(agent, destination), strict=True)

@@ -36,6 +36,10 @@ _LOOK_AHEAD = 200
 # So many of another run's attempts are collected at once.
 _INHERITED_MESSAGES, _INHERITED_ROWS = 512, 20_000
 _SEND_GRACE, _CANCEL_SECONDS, _LAST_CHECKPOINT_SECONDS = 3.0, 15.0, 3.0
+_CAP_REMEDIES = {
+    "max_credits": "Start a new run to go on, or raise the cap. A retry of this run would share it.",
+    "max_job_credits": "Raise the cap to go on.",
+}
 FLOW_CANCELLED = Stop("cancelled", "The flow run was cancelled.")
 JOB_CANCELLED = Stop("cancelled", "The job was cancelled.")
 
@@ -265,7 +269,8 @@ class Engine:
             return await self._hold.wait_or_stop()
         if limit:
             cap = f"{limit}={getattr(request, limit):g}"
-            return Stop("cap", f"The spending cap was reached ({cap}). The rest was not sent.")
+            remedy = _CAP_REMEDIES[limit]
+            return Stop("cap", f"The spending cap was reached ({cap}), so the rest was not sent. {remedy}")
         if self._scheduler.has_abandoned and request.is_capped:  # The cap is waiting to learn their cost.
             return Stop("error", self._dispatcher.last_refusal or "Cargo does not say how some records are.")
         return None

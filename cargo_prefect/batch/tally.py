@@ -1,7 +1,7 @@
 """What a run's outcomes add up to, and whether so many are failing that it should stop."""
 
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,8 +11,10 @@ from cargo_prefect.batch.journal.worker import Settlement
 from cargo_prefect.batch.keys import is_trial, row_key
 from cargo_prefect.batch.routes.base import RouteContext
 from cargo_prefect.batch.scheduler import Stop
+from cargo_prefect.markup import plain
 
 _SCHEMA_TRIALS = 3
+_CAUSES_KEPT = 100
 
 
 @dataclass
@@ -28,13 +30,24 @@ class Totals:
     tried: set[bytes] = field(default_factory=set)
     """The rows that it has paid for only as trials."""
     failed: int = 0
+    causes: Counter[str] = field(default_factory=Counter)
+    """Why they failed."""
     spend: Spend = field(default_factory=Spend)
     """On its own attempts, and on those that it took over within its journal."""
     own_spend: Spend = field(default_factory=Spend)
+    by_run: defaultdict[str, Spend] = field(default_factory=lambda: defaultdict(Spend))
+    """`own_spend`, by the run that sent."""
+    earlier_sent: int = 0
+    """Prompts that other calls of its scope have paid for, such as an estimate or an earlier attempt."""
+    earlier_credits: float = 0.0
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=1000))
     stop: Stop | None = None
     journal_failed: bool = False
     """The stop is because the journal cannot be used, so there is no point in trying it again."""
+
+    def commonest_cause(self) -> str:
+        """A sentence that names why most of the failed rows failed. Empty if none did."""
+        return "".join(f" The commonest cause: {cause}" for cause, _ in self.causes.most_common(1))
 
 
 class Tally:
@@ -56,7 +69,8 @@ class Tally:
         Failures tend to come back first, so this only holds new work until the rest has come back too.
         """
         if self._fresh.is_past(self._context.request.max_failure_rate):
-            return Stop("failures", f"{self._fresh} records failed, so no more were sent.")
+            cause = self._totals.commonest_cause()
+            return Stop("failures", f"{self._fresh} records failed, so no more were sent.{cause}")
         return None
 
     def add(self, settlement: Settlement) -> Stop | None:
@@ -68,15 +82,20 @@ class Tally:
         if attempt.sender is not self._context.identity:
             return None
         totals.own_spend.add(spend)
+        totals.by_run[attempt.sender.id].add(spend)
         totals.latencies.append(time.monotonic() - attempt.left_at)
         stop, policy, last_pack = None, self._policy, None
         for key, outcome in zip(attempt.keys, outcomes, strict=True):
             if outcome.pack and self._is_provisional(key, outcome):
                 continue
             totals.tried.discard(key)
-            failed = outcome.status != "answered" or policy.judge(outcome.text or "")[1] is not None
+            cause = self._cause_of_failure(outcome)
+            failed = cause is not None
             is_retry = policy.is_retry(attempt.earlier.get(key))
-            totals.failed += failed and outcome.status != "not_sent"
+            if cause and outcome.status != "not_sent":
+                totals.failed += 1
+                if cause in totals.causes or len(totals.causes) < _CAUSES_KEPT:
+                    totals.causes[cause] += 1
             totals.paid_for += outcome.is_billed
             if not outcome.pack or outcome.pack != last_pack:  # A pack counts once.
                 (self._retried if is_retry else self._fresh).add(failed)
@@ -87,6 +106,11 @@ class Tally:
             policy.retry_failed = False
             self._notice(f"{self._retried} retries failed again, so the other failures are left as they are.")
         return stop
+
+    def _cause_of_failure(self, outcome: Outcome) -> str | None:
+        if outcome.status == "answered":
+            return self._policy.judge(outcome.text or "")[1]
+        return f"{plain(outcome.error or outcome.status).rstrip('.')}."
 
     def _is_provisional(self, key: bytes, outcome: Outcome) -> bool:
         """Count a packed row whose outcome is not its last word. Returns whether it is one."""

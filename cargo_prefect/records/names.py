@@ -42,7 +42,7 @@ def require(fields: Iterable[str], columns: Collection[str], source: str = "the 
             hint = f" {LITERAL_BRACES}" if any(mark in field for mark in ":,|\"'") else ""
             raise InputError(
                 f"The prompt's field {{{field}}} matches no column of {source}."
-                f"{near_matches(field, columns)}{hint}"
+                f"{near_matches(field, columns)}{hint} Add or rename the column, or change the prompt."
             )
 
 

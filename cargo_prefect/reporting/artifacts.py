@@ -27,7 +27,7 @@ UPDATE_SECONDS = 10.0
 PATIENCE = 3.0
 _IDLE_SECONDS = 30.0
 # Prefect's server copies an artifact that has a key into an event, so one that quotes answers has none.
-_KEYED = ("plan", "release", "estimate", "progress")
+_KEYED = ("credits", "plan", "release", "estimate", "progress")
 
 Render = Callable[[], tuple[str, Any]]
 """Gives an artifact's one-line description, as plain text, and its data."""

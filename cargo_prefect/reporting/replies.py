@@ -10,7 +10,7 @@ from prefect.utilities.context import get_task_and_flow_run_ids
 from cargo_prefect.api.errors import CargoError
 from cargo_prefect.chat.handle import MessageHandle
 from cargo_prefect.chat.wait import Reply
-from cargo_prefect.markup import agent_link, count, credits, page, plain, section, table
+from cargo_prefect.markup import agent_link, cost, count, page, plain, section, table
 from cargo_prefect.reporting.artifacts import Artifact, sample_size
 from cargo_prefect.reporting.events import emit
 
@@ -27,11 +27,11 @@ class ReplyTally:
         self._failures: dict[str, str] = {}
         self._answers: dict[str, str] = {}
 
-    def add(self, handle: MessageHandle, outcome: Reply | CargoError) -> None:
+    def add(self, handle: MessageHandle, outcome: Reply | CargoError, credits: float | None) -> None:
         """Count a reply by its question, so that a message which a retry finds again counts once."""
         question = handle.question_uuid
         with _lock:
-            self._costs[question] = getattr(outcome, "credits", None)
+            self._costs[question] = credits
             if isinstance(outcome, CargoError):
                 self._failures[question] = plain(str(outcome).split(f"{handle.chat_uuid}: ")[-1])
             else:
@@ -47,9 +47,8 @@ class ReplyTally:
         with _lock:
             costs, causes = list(self._costs.values()), Counter(self._failures.values())
             answers = [[text] for text in self._answers.values()][: sample_size()]
-        spent = f"{credits(sum(cost or 0 for cost in costs))} credits"
-        unknown = f", and {costs.count(None):,} of unknown cost" if None in costs else ""
-        return f"{count(len(costs), 'message')}, {causes.total():,} failed, {spent}{unknown}.", page(
+        spent = cost(sum(filter(None, costs)), costs.count(None))
+        return f"{count(len(costs), 'message')}, {causes.total():,} failed, {spent}.", page(
             agent_link(self._agent, self._url),
             section("Failures by cause", table(["Cause", "Messages"], causes.most_common(10))),
             table(["Sample of answers"], answers, 500),

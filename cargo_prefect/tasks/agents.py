@@ -11,7 +11,7 @@ from prefect.exceptions import MissingContextError
 from cargo_prefect import agents
 from cargo_prefect.agents.apply import SpecLike
 from cargo_prefect.agents.drafting import KnowledgeLike
-from cargo_prefect.agents.events import Event, Notice, Plan
+from cargo_prefect.agents.events import Event, GateReport, Notice, Plan
 from cargo_prefect.agents.knowledge_upload import INDEX_TIMEOUT
 from cargo_prefect.api.agents import Agent, AgentRef
 from cargo_prefect.api.client import CargoClient
@@ -20,6 +20,7 @@ from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.releases import Release
 from cargo_prefect.api.templates import Template
 from cargo_prefect.reporting.agents import show_event, show_plan
+from cargo_prefect.tasks.payments import add_payments, payment
 from cargo_prefect.tasks.runs import logger
 
 
@@ -138,6 +139,10 @@ async def rollback_agent(
 
 
 async def report(event: Event) -> None:
+    """Show an event of an apply on the run's page and in its log, and count what a gate cost."""
+    if isinstance(event, GateReport):
+        what = f"Gate of {event.agent_name}"
+        await add_payments({case.question_uuid: payment(what, case.credits) for case in event.cases})
     show_event(event)
     level = logging.WARNING if isinstance(event, Notice) else logging.INFO
     try:

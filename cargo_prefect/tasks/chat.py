@@ -25,6 +25,7 @@ from cargo_prefect.chat.wait import DEFAULT_TIMEOUT, Reply
 from cargo_prefect.reporting.replies import tally_for
 from cargo_prefect.tasks.ancestry import unseen_attempts
 from cargo_prefect.tasks.calls import call_key
+from cargo_prefect.tasks.payments import add_payments, payment, predates_flow_run
 from cargo_prefect.tasks.scope import TaskScope, task_scope
 
 
@@ -81,6 +82,7 @@ async def send_message(
             raise
         scope.untrack(repr(marker))
         _track(scope, handle)
+        await _add_payment(handle, None)
         return handle
 
     async with task_scope(client) as scope:
@@ -109,10 +111,10 @@ async def wait_for_reply(
         except CargoError as error:
             if isinstance(error, ReplyError) and not isinstance(error, ReplyTimeoutError):
                 scope.untrack(name)
-            tally_for(handle).add(handle, error)
+            await _report(handle, error, getattr(error, "credits", None))
             raise
         scope.untrack(name)
-    tally_for(handle).add(handle, reply)
+    await _report(handle, reply, 0.0 if await predates_flow_run(client, reply.created_at) else reply.credits)
     return reply
 
 
@@ -149,6 +151,16 @@ async def ask(
         allow_heartbeat=allow_heartbeat,
     )
     return await wait_for_reply(client, handle, timeout=timeout, output_schema=output_schema)
+
+
+async def _report(handle: MessageHandle, outcome: Reply | CargoError, credits: float | None) -> None:
+    tally_for(handle).add(handle, outcome, credits)
+    await _add_payment(handle, credits)
+
+
+async def _add_payment(handle: MessageHandle, credits: float | None) -> None:
+    paid = payment(f"Messages to {handle.agent_name}", credits)
+    await add_payments({handle.question_uuid: paid}, wait=False)
 
 
 def _track(scope: TaskScope, handle: MessageHandle) -> str:

@@ -22,6 +22,7 @@ from cargo_prefect.chat.wait import Reply
 from cargo_prefect.reporting import events
 from cargo_prefect.reporting.heartbeats import show_heartbeat
 from cargo_prefect.tasks.folders import Folder
+from cargo_prefect.tasks.payments import add_payments, payment
 from cargo_prefect.tasks.slots import holding_slots
 
 _LEASE_SECONDS = 60
@@ -93,6 +94,8 @@ async def watch_heartbeat(
         try:
             await monitor.tend(agent, prompt, action)
         finally:
+            what, replies = f"Replies collected from monitor {name}", monitor.result.replies
+            await add_payments({reply.message_uuid: payment(what, reply.credits) for reply in replies})
             show_heartbeat(name, monitor.result, findings, agent if isinstance(agent, Agent) else None)
     get_run_logger().info("%s", monitor.result.summary())
     return monitor.result

@@ -14,11 +14,13 @@ from cargo_prefect.batch.options import check_number
 from cargo_prefect.batch.routes.batch_results import recent_batches
 from cargo_prefect.chat.wait import read_acknowledged
 from cargo_prefect.tasks.once import CallRecovery, TaskCall
+from cargo_prefect.tasks.payments import add_payments, payment, predates_flow_run
 from cargo_prefect.tasks.scope import TaskScope, task_scope
 
 _RUNS_AT_ONCE = 32
 _NAMES_AN_ACTION = ("agentUuid", "toolUuid", "templateSlug", "integrationSlug", "actionSlug")
 _SEND_GRACE = 3.0
+_BATCHES = "Server batches"
 
 
 async def start_batch(
@@ -70,6 +72,7 @@ async def start_batch(
                 raise
             scope.untrack(unconfirmed)
             _track(scope, batch.uuid)
+            await add_payments({batch.uuid: payment(_BATCHES, None, len(rows))}, wait=False)
             return batch
 
         return await scope.unless_stopped(start(), grace=_SEND_GRACE)
@@ -86,7 +89,9 @@ async def wait_for_batch(client: CargoClient, uuid: str, *, timeout: float = 360
         name = _track(scope, uuid)
         batch = await scope.unless_stopped(client.wait_for_batch(uuid, timeout=timeout))
         scope.untrack(name)
-        return batch
+    if not await predates_flow_run(client, batch.created_at):
+        await add_payments({uuid: payment(_BATCHES, batch.credits_used_count, batch.runs_count)})
+    return batch
 
 
 def _track(scope: TaskScope, uuid: str) -> str:

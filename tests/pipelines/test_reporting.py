@@ -75,7 +75,7 @@ def test_every_artifact_keeps_hostile_text_as_text(cargo, cargo_emulator):
         return agent
 
     flow_run, agent = run(work)
-    found = until(lambda: len(found := artifacts(flow_run)) == 5 and found)
+    found = until(lambda: len(found := artifacts(flow_run)) == 6 and found)
     for topic in ("plan", "release", "replies", "summary"):
         shown = Rendered(found[topic]["data"])
         assert shown.blocks == Rendered(found[topic]["description"]).blocks == {"html_block"}
@@ -144,7 +144,8 @@ def test_many_messages_share_one_artifact(cargo, cargo_emulator):
     cargo_emulator.configure(credits_per_answer=1)
     flow_run, _ = run(lambda: tasks.ask.map(cargo, "Scorer", list("abcdef")).result())
     until(lambda: "6 messages, 0 failed, 6 credits" in str(artifacts(flow_run)))
-    [artifact] = post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [str(flow_run)]}})
+    found = post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [str(flow_run)]}})
+    [artifact] = [each for each in found if each["metadata_"]["cargo"] == "replies"]
     assert "Open Scorer in Cargo" in artifact["data"]
 
 

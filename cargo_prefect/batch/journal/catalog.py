@@ -7,7 +7,9 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.batch.answers import RESUMED
 from cargo_prefect.batch.attempt import Phase
+from cargo_prefect.batch.budget import Spend
 from cargo_prefect.batch.journal.database import Database, reconnecting
 from cargo_prefect.batch.journal.job import IS_ROW, Job, is_alive
 from cargo_prefect.batch.journal.schema import JOB_TABLES, answers, attempt_rows, attempts, jobs, runs
@@ -50,6 +52,27 @@ def jobs_in(database: Database, workspace: str) -> dict[str, Job]:
     with database.transaction(write=False) as connection:
         rows = connection.execute(sa.select(jobs.c.name, jobs.c.id).where(jobs.c.workspace == workspace))
         return {row.name: Job(database, row.id) for row in rows}
+
+
+@reconnecting
+def spending_by_run(job: Job, scope: str) -> dict[str, Spend]:
+    """What each run of a scope has paid, with the messages that it has left on Cargo as `in_flight`."""
+    unbooked = sa.select(attempts.c.sender, sa.func.sum(attempts.c.size))
+    unbooked = unbooked.where(attempts.c.job == job.id, _IS_ON_CARGO, ~attempts.c.is_booked)
+    with job.reading() as connection:
+        left = {row[0]: row[1] for row in connection.execute(unbooked.group_by(attempts.c.sender))}
+        its_runs = connection.execute(sa.select(runs).where(runs.c.job == job.id, runs.c.scope == scope))
+        return {run.id: Spend(run.spent, run.priced, run.unpriced, left.get(run.id, 0)) for run in its_runs}
+
+
+@reconnecting
+def count_paid(job: Job, scope: str) -> int:
+    """How many prompts have an outcome that a scope has paid for."""
+    is_paid = (answers.c.scope == scope) & answers.c.status.not_in(RESUMED)
+    with job.reading() as connection:
+        return (
+            connection.scalar(sa.select(sa.func.count()).where(answers.c.job == job.id, IS_ROW, is_paid)) or 0
+        )
 
 
 @reconnecting
