@@ -11,6 +11,7 @@ from cargo_prefect.version import __version__
 
 _MODULES = {
     "demo": "demo",
+    "init": "init",
     "emulator": "emulator",
     "doctor": "doctor",
     "plan": "agents",

@@ -32,7 +32,7 @@ def journal_options(command: Callable[..., T]) -> Callable[..., T]:
     return where(block(command))
 
 
-class Duration(click.ParamType[float]):
+class Duration(click.ParamType):  # type: ignore[type-arg]  # It is generic only from click 8.4.
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
