@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import re
+import subprocess
 
 import pytest
 from prefect import flow, get_client
@@ -11,7 +12,7 @@ from prefect.runtime import flow_run
 from cargo_prefect import tasks
 from cargo_prefect.api import errors, request_log
 from cargo_prefect.emulator import Fault
-from tests.support import SEND, wait_until
+from tests.support import SEND, start, wait_until
 
 AGENTS = "GET ai/agents/list"
 
@@ -91,3 +92,15 @@ def test_requests_and_retries_are_in_the_task_runs_log(
 
     wait_until(lambda: len(lines()) >= 3)
     assert lines() == [logging.DEBUG, logging.DEBUG, logging.WARNING]
+
+
+@pytest.mark.parametrize("flags", [[], ["--verbose"]])
+def test_the_command_warns_of_retries_and_logs_requests_if_asked(cargo_emulator, flags):
+    cargo_emulator.add_agent("Scorer")
+    cargo_emulator.inject(Fault("status", AGENTS))
+
+    command = start(*flags, "ask", "--agent", "Scorer", "Hello", stderr=subprocess.PIPE)
+    _, log = command.communicate(timeout=60)
+
+    assert "with 502. Trying again." in log
+    assert (f"{SEND}: 20" in log) == bool(flags)
