@@ -53,6 +53,14 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Any]], limit: int = _C
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else ""
 
 
+def first_rows(
+    columns: Sequence[str], rows: Sequence[Sequence[Any]], most: int, whole: str, limit: int = _CELL
+) -> str:
+    """A table of at most `most` rows, which says how many more there are in `whole`."""
+    more = paragraph(f"{len(rows) - most:,} more in {whole}") if len(rows) > most else ""
+    return page(table(columns, rows[:most], limit), more)
+
+
 def agent_link(name: str, url: str | None) -> str:
     return f'<p><a href="{html.escape(url)}">Open {html.escape(plain(name))} in Cargo</a></p>' if url else ""
 

@@ -2,9 +2,11 @@
 
 import math
 from statistics import fmean
+from typing import Any
 
 from pydantic import BaseModel
 
+from cargo_prefect import markup
 from cargo_prefect.api.batches import RECORD_FEE
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import BatchError, InputError
@@ -12,9 +14,12 @@ from cargo_prefect.batch.intake import Page
 from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, check_number
 from cargo_prefect.batch.packing.limits import why_not_packable
 from cargo_prefect.batch.packing.projection import SingleRow, packed_price
+from cargo_prefect.batch.result import BatchResult
+from cargo_prefect.batch.scheduler import Stop
 from cargo_prefect.batch.session import Session, open_session
 from cargo_prefect.batch.tally import Totals
 
+_CAUSES = 10
 _SUGGESTED_PACK = 50
 # The waves of an audit that fails at every size cost about this many times the first.
 _SIZES_TRIED = 3
@@ -23,29 +28,48 @@ _FEWEST_TO_SUGGEST = 300
 
 
 class Estimate(BaseModel):
-    """What finishing a job would take, projected from a sample whose answers are kept."""
+    """What finishing a job would take, projected from a sample whose answers are kept.
 
+    Args:
+        job: The job's name.
+        agent_name: Its agent's.
+        rows: Input rows.
+        new: Prompts still to send, after the sample.
+        sampled: Prompts in the sample.
+        failed: Those of the sample that failed.
+        spent: Credits that the sample cost.
+        credits_per_record: The price that `credits` assumes.
+        credits: For the prompts still to send. None when Cargo does not say what the sample cost.
+        seconds: For the prompts still to send.
+        own_key: The model is billed by the customer's own provider, so its cost cannot be told in credits.
+        earlier_credits: What the flow run had paid on the job before this sample, as in an earlier attempt.
+        reached_cap: A spending cap cut the sample short, so a run under that cap can send no more.
+        pack_size: The size of the packs that `credits` assumes, or that `packed_credits` does.
+        credits_if_audit_fails: With `pack` and an audit that is due, what the rest costs if that fails.
+        packed_credits: Without `pack`, what the rest would cost with it and its audit, if under half.
+    """
+
+    job: str = ""
+    agent_name: str = ""
     rows: int
     new: int
-    """Prompts still to send, after the sample."""
     sampled: int
     failed: int
-    """Of the sample."""
     spent: float
-    """On the sample."""
     credits_per_record: float | None
     credits: float | None
-    """For the prompts still to send. None when Cargo does not say what the sample cost."""
     seconds: float
     own_key: bool = False
-    """The model is billed by the customer's own provider, so its cost cannot be told in credits."""
-
+    earlier_credits: float = 0.0
+    reached_cap: bool = False
     pack_size: int | None = None
-    """The size of the packs that `credits` assumes, or that `packed_credits` does."""
     credits_if_audit_fails: float | None = None
-    """With `pack` and an audit that is due: what the rest costs if that does not pass."""
     packed_credits: float | None = None
-    """Without `pack`: what the rest would cost with it and its audit, if that is less than half."""
+
+    @property
+    def paid(self) -> float:
+        """What the flow run has paid on the job so far."""
+        return round(self.spent + self.earlier_credits, 9)
 
     @property
     def credits_at_worst(self) -> float | None:
@@ -55,26 +79,39 @@ class Estimate(BaseModel):
     def about_packing(self) -> str:
         """What packing saves or would save. Empty if there is nothing to say."""
         if self.packed_credits is not None:
-            cost = f"about {self.packed_credits:,.3g} credits"
+            cost = f"about {markup.cost(self.packed_credits)}"
             return f"With pack={self.pack_size} it would be {cost}, if its audit passes."
         if self.credits_if_audit_fails is not None:
-            cost = f"about {self.credits_if_audit_fails:,.4g} credits"
+            cost = f"about {markup.cost(self.credits_if_audit_fails)}"
             return f"That is in packs of {self.pack_size}; if their audit fails, it is {cost}."
         return f"That is in packs of {self.pack_size}." if self.pack_size else ""
 
     def summary(self) -> str:
-        cost = "an unknown number of" if self.credits is None else f"about {self.credits:,.4g}"
-        return (
-            f"{self.new:,} of {self.rows:,} rows are still to send, for {cost} credits and about "
-            f"{self.seconds:,.0f} s. {self.about_packing()}{' ' * bool(self.pack_size)}"
-            f"The sample of {self.sampled:,} cost {self.spent:,.4g} credits; {self.failed} failed."
+        """The rest's cost and time, and what has been paid."""
+        cost = (
+            "an unknown number of credits" if self.credits is None else f"about {markup.cost(self.credits)}"
         )
+        time = f"about {self.seconds:,.0f} s"
+        rest = f"{self.new:,} of {self.rows:,} rows are still to send, for {cost} and {time}."
+        sample = f"The sample of {self.sampled:,} cost {markup.cost(self.spent)}; {self.failed} failed."
+        earlier = f"This flow run had paid {markup.cost(self.earlier_credits)} on the job before it."
+        parts = (
+            rest if self.new else "No rows are left to send.",
+            self.about_packing(),
+            self.sampled and sample,
+            self.earlier_credits and earlier,
+        )
+        return " ".join(part for part in parts if part)
 
 
 async def estimate_batch(
     client: CargoClient, request: BatchRequest, sample: int, hooks: Hooks | None = None
 ) -> Estimate:
-    """Answer up to `sample` of the new rows, drawn from the whole input, and project the rest."""
+    """Answer up to `sample` of the new rows, drawn from the whole input, and project the rest.
+
+    Raises:
+        BatchError: The sample gave no answer to project from. Its `result` has only the totals.
+    """
     check_number("sample", sample, 1, whole=True)
     if request.dry_run:
         raise InputError("An estimate sends its sample, so it cannot be a dry run.")
@@ -91,8 +128,8 @@ async def estimate_batch(
             return drawn, len(drawn[0][0])
 
         totals = await session.answer(draw, audits=False)
-        if totals.stop and totals.stop.reason != "cap":
-            raise BatchError(f"Job {request.job!r}: {totals.stop.message}")
+        if stop := _why_no_estimate(totals, new):
+            raise _failure(session, totals, stop)
         estimate = _project(session, totals, new, size, own_key=bool(new) and await session.uses_own_key())
         if estimate.new and (price := estimate.credits_per_record):
             if size == 1:
@@ -100,6 +137,41 @@ async def estimate_batch(
             else:
                 await _allow_for_larger_packs(estimate, session, price)
     return estimate
+
+
+def _why_no_estimate(totals: Totals, new: int) -> Stop | None:
+    """Why the sample cannot stand for the rest of `new` prompts, if it cannot."""
+    sampled, stop = totals.sent - totals.unused, totals.stop
+    if stop and (stop.reason != "cap" or not sampled):
+        return stop
+    if totals.failed and sampled <= totals.failed < new:
+        return Stop(
+            "failures",
+            f"All {totals.failed:,} rows of the estimate's sample failed, so the other "
+            f"{new - totals.failed:,} were not sent.{totals.commonest_cause()} "
+            "Mend that, then run again with retry_failed.",
+        )
+    return None
+
+
+def _failure(session: Session, totals: Totals, stop: Stop) -> BatchError:
+    result: BatchResult[Any] = BatchResult(
+        job=session.request.job,
+        agent_name=session.agent.name,
+        agent_url=session.agent.url,
+        total=session.intake.total + session.intake.total_skipped,
+        sent=totals.sent,
+        credits=round(totals.spend.spent, 9),
+        unpriced=totals.spend.unpriced,
+        earlier_sent=totals.earlier_sent,
+        earlier_credits=totals.earlier_credits,
+        causes=dict(totals.causes.most_common(_CAUSES)),
+        stopped=stop.reason,
+    )
+    paid = markup.cost(result.credits + result.earlier_credits, result.unpriced)
+    return BatchError(
+        f"Job {result.job!r}: {stop.message} This run has paid {paid} on the job.", result=result
+    )
 
 
 def _project(session: Session, totals: Totals, new: int, size: int, *, own_key: bool) -> Estimate:
@@ -110,12 +182,16 @@ def _project(session: Session, totals: Totals, new: int, size: int, *, own_key: 
     price = spend.spent / priced if priced > 0 and spend.priced and not own_key else None
     rounds = max(1, left / size / request.concurrency_on(request.via))
     return Estimate(
+        job=request.job,
+        agent_name=session.agent.name,
         rows=session.intake.total + session.intake.total_skipped,
         new=left,
         sampled=sampled,
         failed=totals.failed,
         spent=round(totals.spend.spent, 9),
         own_key=own_key,
+        earlier_credits=totals.earlier_credits,
+        reached_cap=totals.stop is not None,
         credits_per_record=price,
         credits=0.0 if not left else None if price is None else round(price * left, 9),
         seconds=fmean(latencies) * rounds if left and latencies else 0.0,

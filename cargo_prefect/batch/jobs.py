@@ -43,11 +43,18 @@ async def show_job(client: CargoClient, job: str, *, journal: JournalLocation = 
     async with _open(client, job, journal) as found:
         await found.recovery.look()
         info = await found.journal.do(describe_job, found.job)
-        return info.model_copy(update={"live_runs": info.live_runs + len(await found.recovery.others.live())})
+        info.live_runs += len(await found.recovery.others.live())
+    if info.is_unused:
+        raise InputError(f"Job {job!r} has only had dry runs, or runs that were refused.")
+    return info
 
 
 async def cancel_job(client: CargoClient, job: str, *, journal: JournalLocation = None) -> int:
     """Stop a job's runs on any machine, and cancel its open records on Cargo. A rerun resumes them.
+
+    Args:
+        job: The job's name.
+        journal: Where the job's runs keep their journal, if that is not the default.
 
     Returns:
         How many records were open.
@@ -91,7 +98,12 @@ async def cancel_abandoned(client: CargoClient, job: str, journal: JournalLocati
 
 
 async def forget_job(client: CargoClient, job: str, *, journal: JournalLocation = None) -> None:
-    """Drop a job's answers from this journal and from Cargo. Other journals drop theirs when next used."""
+    """Drop a job's answers from this journal and from Cargo. Other journals drop theirs when next used.
+
+    Args:
+        job: The job's name. Its next run pays for every row again.
+        journal: Where the job's runs keep their journal, if that is not the default.
+    """
     names = Names(job)
     async with _open(client, job, journal) as found:
         await found.recovery.look()

@@ -49,9 +49,10 @@ def join_answers(
             newest = stored.get(key)
             status, value, error, paid, corrected = join.outcome(key, newest, correction_of(prompt))
             row[status_column], row[answer_column], row[error_column] = status, value, error
-            row[credits_column], row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
+            credits, row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
             if newest and (newest.older or newest.is_unused):
-                row[credits_column] = join.credits_with_unused(newest, paid)
+                credits = join.credits_with_unused(newest, paid)
+            row[credits_column] = credits and round(credits, 9)
             if step.corrected:
                 row[step.corrected] = corrected is not None
             if step.details:

@@ -196,6 +196,15 @@ class Progress:
     credits: float
 
 
+@dataclass(frozen=True)
+class Paid:
+    """What one run has paid."""
+
+    credits: float
+    unpriced: int
+    """Messages that `credits` leaves out: Cargo gave no cost for them, or they were left on Cargo."""
+
+
 async def _never(interrupted: bool) -> bool:
     return False
 
@@ -210,6 +219,8 @@ class Hooks:
     notice: Callable[[str], None] = lambda text: None
     is_cancelled: Callable[[bool], Awaitable[bool]] = _never
     """Its argument says that the run has just been interrupted, so a remembered answer will not do."""
+    paid: Callable[[Mapping[str, Paid]], None] = lambda spending: None
+    """Told, however the call ends, what each of the scope's runs has paid on the job."""
     refreshes_own: bool = False
     """Whether `max_age` applies to this scope's own answers, as when a flow runs one job in a loop."""
 

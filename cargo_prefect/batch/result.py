@@ -34,6 +34,11 @@ class BatchResult(BaseModel, Generic[AnswerT]):
     reused: int = 0
     """Rows served by an earlier run, another worker or an equal row."""
     credits: float = 0.0
+    """What this call paid."""
+    earlier_sent: int = 0
+    """Prompts of the job that the flow run paid for in other calls: an estimate, or an earlier attempt."""
+    earlier_credits: float = 0.0
+    """What those cost. They count as `reused`, and are not in `sent` or `credits`."""
     job_credits: float = 0.0
     """What the job has cost over all of its runs."""
     unpriced: int = 0
@@ -127,6 +132,23 @@ class BatchResult(BaseModel, Generic[AnswerT]):
             raise InputError("A stored result, or a dry run's, has only counts. Read the output file.")
         return self._rows
 
+    def flow_run_figures(self) -> tuple[int, int, float]:
+        """`sent`, `reused` and `credits` for the whole flow run, with its estimate and earlier attempts."""
+        credits = round(self.credits + self.earlier_credits, 9)
+        return self.sent + self.earlier_sent, max(0, self.reused - self.earlier_sent), credits
+
+    def about_failures(self) -> str:
+        """What to do about the rows that failed. Empty if none did."""
+        steps = [f"Each failed row's {self.column_prefix}error says why."] if self.failed else []
+        if self.failed > self.counts["unknown"]:
+            steps.append("Set retry_failed to ask them again.")
+        if unknown := self.counts["unknown"]:
+            steps.append(
+                f"{markup.count(unknown, 'row')} of unknown outcome may have been billed. A rerun picks up "
+                "any that are still open on Cargo, and only resend_unknown pays for the others again."
+            )
+        return " ".join(steps)
+
     def summary(self) -> str:
         if self.new is not None:
             packed = ""
@@ -139,11 +161,12 @@ class BatchResult(BaseModel, Generic[AnswerT]):
                 + self._corrections()
             )
         counts = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
-        unpriced = f" and {self.unpriced:,} records of unknown cost" if self.unpriced else ""
         stale = f"; {self.stale:,} could not be refreshed" if self.stale else ""
+        sent, reused, credits = self.flow_run_figures()
+        earlier = f" ({self.earlier_sent:,} by an estimate or an earlier try)" if self.earlier_sent else ""
         return (
             f"{self.total:,} rows{': ' if counts else ''}{counts}{stale}. "
-            f"Sent {self.sent:,}, reused {self.reused:,}, {self.credits:,.6g} credits{unpriced}."
+            f"Sent {sent:,}{earlier}, reused {reused:,}, {markup.cost(credits, self.unpriced)}."
             + self._corrections()
             + self._packing()
             + (f" The table lacks {self.not_in_table:,} of the rows." if self.not_in_table else "")

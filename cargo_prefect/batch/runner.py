@@ -80,6 +80,7 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
     request, job = session.request, session.job
     result.sent, result.unpriced = totals.sent, totals.spend.unpriced
     result.credits = round(totals.spend.spent, 9)
+    result.earlier_sent, result.earlier_credits = totals.earlier_sent, totals.earlier_credits
     result.stopped, problem = totals.stop or (None, None)
     if result.stopped == "cancelled":
         raise BatchError(f"Job {request.job!r}: {problem} Running it again resumes it.", result=result)
@@ -118,7 +119,7 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
     if problem is None and result.new_failures > request.max_failure_rate * result.asked:
         return (
             f"{result.new_failures:,} of the {result.asked:,} rows that were asked failed, which is past "
-            f"max_failure_rate={request.max_failure_rate:g}. See their {request.column_prefix}error. "
-            "Set retry_failed to ask them again."
+            f"max_failure_rate={request.max_failure_rate:g}.{totals.commonest_cause()} "
+            f"{result.about_failures()}"
         )
     return problem

@@ -12,7 +12,7 @@ from typing import cast
 
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import CargoError, InputError, PermissionDeniedError
+from cargo_prefect.api.errors import CargoError, InputError, JournalError, PermissionDeniedError
 from cargo_prefect.api.polling import Polling, search_pause
 from cargo_prefect.batch.answers import Policy, merge
 from cargo_prefect.batch.attempt import RunIdentity
@@ -24,6 +24,7 @@ from cargo_prefect.batch.edits.review import Edits, Review
 from cargo_prefect.batch.engine import FLOW_CANCELLED, JOB_CANCELLED, Engine
 from cargo_prefect.batch.intake import Intake, Page, read_input
 from cargo_prefect.batch.journal.async_journal import AsyncJournal, open_journal
+from cargo_prefect.batch.journal.catalog import count_paid, spending_by_run
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.journal.row_answers import RowAnswers
@@ -31,7 +32,7 @@ from cargo_prefect.batch.journal.worker import Worker
 from cargo_prefect.batch.keys import prefix_of
 from cargo_prefect.batch.layout import DETAILS, Layout, Step
 from cargo_prefect.batch.names import LeaseName
-from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, Progress, scope_digest
+from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, Paid, Progress, scope_digest
 from cargo_prefect.batch.output import Destination, destination_for
 from cargo_prefect.batch.packing.agreement import Agreement
 from cargo_prefect.batch.packing.leftovers import Leftovers
@@ -86,6 +87,7 @@ class Session:
     planner: Planner | None = None
     """For a packed call, once it has caught up."""
     _totals: Totals = field(default_factory=Totals)
+    _runs: set[str] = field(default_factory=set)
     definition: Definition | None = None
     _asked_cargo_at: float = field(default_factory=time.monotonic)
     _own_key: bool | None = None
@@ -128,7 +130,24 @@ class Session:
             raise
         except CargoError as error:
             totals.stop = Stop("error", str(error))
+        finally:
+            await self._add_up_spending()
         return totals
+
+    async def _add_up_spending(self) -> None:
+        """Tell the hooks what the scope has paid on the job, and note how much of that other calls paid."""
+        totals, scope = self._totals, scope_digest(self.hooks.scope)
+        by_run = {run: Paid(spend.spent, spend.unpriced) for run, spend in totals.by_run.items()}
+        if not totals.journal_failed:
+            with contextlib.suppress(JournalError):
+                by_run = await self.journal.do(spending_by_run, self.job, scope)
+                # A call that repeats a finished one stands alone, as that has shown its own figures.
+                if by_run.keys() - self._runs and not self.hooks.refreshes_own:
+                    prompts = await self.journal.do(count_paid, self.job, scope)
+                    credits = sum(paid.credits for paid in by_run.values())
+                    totals.earlier_sent = max(0, prompts - totals.paid_for)
+                    totals.earlier_credits = max(0.0, round(credits - totals.spend.spent, 9))
+        self.hooks.paid(by_run)
 
     async def planner_for(self, definition: Definition, packing: Packing | None) -> Planner | None:
         """The planner of a job's packs. None if `packing` is."""
@@ -211,6 +230,7 @@ class Session:
         settings, generation = (asked.settings, asked.current.generation) if asked else ("", "")
         scope = scope_digest(self.hooks.scope)
         identity = RunIdentity(uuid.uuid4().hex[:12], scope, self.agent.uuid, release.uuid, self.intake.salt)
+        self._runs.add(identity.id)
         output = self.schema.output if self.schema and self.schema.output != release.output else None
         context = RouteContext(
             self.client, self.request, identity, names, self.policy, self.schema, output, self.uses_own_key

@@ -113,7 +113,7 @@ async def credits_of(client: CargoClient, message: Message, *, only_reply: bool)
             stated = chat.credits_used_count or (chat.credits_used_count == 0 and message.status == "error")
             if stated and (not chat.last_message or chat.last_message.uuid == message.uuid):
                 return max(chat.credits_used_count or 0, model or 0)
-    return None if model is None else model + tools if tools > model else model
+    return None if model is None else round(model + tools, 9) if tools > model else model
 
 
 def read_reply(message: Message, schema: OutputSchema | None, credits: float | None) -> Reply:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from cargo_prefect import markup
 from cargo_prefect.cli.common import (
     Duration,
     credential_options,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _STATES = {
     "answered": "answered",
+    "invalid": "answered in a way that breaks the schema",
     "error": "failed",
     "refused": "refused by Cargo, free",
     "cancelled": "cancelled",
@@ -48,13 +50,13 @@ def list_(journal: str | None, journal_block: str | None) -> None:
     from cargo_prefect.batch.journal.catalog import list_jobs
 
     with _open(journal, journal_block) as database:
-        found = list_jobs(database)
+        found = [job for job in list_jobs(database) if not job.is_unused]
     if not found:
         click.echo(f"The journal {database.label} has no jobs.")
         return
     lines = [("JOB", "AGENT", "ANSWERED", "IN FLIGHT", "CREDITS", "LAST USED (UTC)")]
     for job in found:
-        counts = f"{job.records.get('answered', 0):,}", f"{job.in_flight:,}", f"{job.credits:,.6g}"
+        counts = f"{job.records.get('answered', 0):,}", f"{job.in_flight:,}", markup.credits(job.credits)
         lines.append((job.name, job.agent_name or "", *counts, f"{job.last_used:%Y-%m-%d %H:%M}"))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -75,7 +77,7 @@ def show(job: str, journal: str | None, journal_block: str | None, block: str | 
         matches = [run_with_client(block, lambda client: show_job(client, job, journal=location))]
     else:
         with _open(journal, journal_block) as database:
-            known = list_jobs(database)
+            known = [info for info in list_jobs(database) if not info.is_unused]
         if not (matches := [info for info in known if info.name == job]):
             raise no_such_job(database, job, [info.name for info in known])
     for info in matches:
@@ -87,8 +89,11 @@ def show(job: str, journal: str | None, journal_block: str | None, block: str | 
             if count := info.records.get(state):
                 click.echo(f"{count:>12,} {label}")
         click.echo(f"{info.in_flight:>12,} in flight")
-        unpriced = f", and {info.unpriced:,} records of unknown cost" if info.unpriced else ""
-        click.echo(f"{info.credits:>12,.6g} credits{unpriced}")
+        click.echo(f"Paid {markup.cost(info.credits, info.unpriced)}.")
+        if info.causes:
+            click.echo("Failures by cause:")
+        for cause, count in info.causes.items():
+            click.echo(f"{count:>12,} {printable(markup.plain(cause))}")
 
 
 @jobs.command()

@@ -29,6 +29,7 @@ _IDLE_SECONDS = 30.0
 # Prefect's server copies an artifact that has a key into an event, so one that quotes answers has none.
 _KEYED = ("credits", "plan", "release", "estimate", "progress")
 
+Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
 Render = Callable[[], tuple[str, Any]]
 """Gives an artifact's one-line description, as plain text, and its data."""
 

@@ -35,7 +35,8 @@ class Payment(NamedTuple):
         return markup.cost(self.credits, self.unpriced)
 
 
-def _sum(what: str, payments: Iterable[Payment]) -> Payment:
+def total_of(what: str, payments: Iterable[Payment]) -> Payment:
+    """Several payments as one."""
     every = list(payments)
     return Payment(what, round(sum(each.credits for each in every), 9), sum(each.unpriced for each in every))
 
@@ -60,7 +61,7 @@ class Spending(Artifact):
     def total(self, what: str | None = None) -> Payment:
         """The sum of the payments that this process knows of, or of those for one thing."""
         with self._lock:
-            return _sum("In all", (each for each in self._payments.values() if what in (None, each.what)))
+            return total_of("In all", (each for each in self._payments.values() if what in (None, each.what)))
 
     def write(self, client: SyncPrefectClient, render: Render) -> None:
         """Share this process's payments, read those of the others, and show the total."""
@@ -124,8 +125,8 @@ class Spending(Artifact):
         with self._lock:
             for payment in self._payments.values():
                 by_subject[payment.what].append(payment)
-        lines = [_sum(what, payments) for what, payments in by_subject.items()]
-        total = _sum("In all", lines)
+        lines = [total_of(what, payments) for what, payments in by_subject.items()]
+        total = total_of("In all", lines)
         rows = [(line.what, str(line)) for line in (*lines, total)]
         return f"This flow run has paid {total}.", markup.table(["For", "Paid"], rows)
 

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from prefect import get_client
 from prefect.exceptions import ObjectNotFound
-from prefect.logging import get_run_logger
 from prefect.runtime import flow_run
 
 from cargo_prefect.api.client import CargoClient
@@ -18,10 +17,12 @@ from cargo_prefect.batch import estimate as estimates
 from cargo_prefect.batch import runner
 from cargo_prefect.batch.estimate import Estimate
 from cargo_prefect.batch.jobs import cancel_abandoned
-from cargo_prefect.batch.options import BatchRequest, Hooks
+from cargo_prefect.batch.options import BatchRequest, Hooks, Paid
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.chat.schema import AnswerT
 from cargo_prefect.reporting.batches import BatchReport
+from cargo_prefect.reporting.spending import Payment, total_of
+from cargo_prefect.tasks.payments import add_payments, paid_so_far
 from cargo_prefect.tasks.scope import TaskScope, task_scope
 from cargo_prefect.tasks.slots import holding_slots
 
@@ -68,15 +69,13 @@ async def _run_batch(client: CargoClient, request: _Request[AnswerT]) -> BatchRe
     run_batch(cargo, "Scorer", "accounts.csv", prompt="Score {Company}", job="scores", to="scored.csv")
     ```
     """
-    report = BatchReport(request)
-    async with _within_run(client, request, report) as hooks:
+    async with _within_run(client, request) as (hooks, report):
         call = hooks.scope, flow_run.run_count, request.job
         hooks.progress, hooks.refreshes_own = report.progress, call in _finished_calls
         result = await runner.run_batch(client, request, hooks)
     if not request.dry_run:
         _finished_calls.add(call)
     report.finished(result)
-    get_run_logger().info("%s", result.summary())
     return result
 
 
@@ -87,11 +86,9 @@ async def _estimate_batch(client: CargoClient, request: _EstimateRequest) -> Est
     estimate = estimate_batch(cargo, "Scorer", "accounts.csv", prompt="Score {Company}", job="scores")
     ```
     """
-    report = BatchReport(request)
-    async with _within_run(client, request, report) as hooks:
+    async with _within_run(client, request) as (hooks, report):
         estimate = await estimates.estimate_batch(client, request, request.sample, hooks)
     report.estimated(estimate)
-    get_run_logger().info("%s", estimate.summary())
     return estimate
 
 
@@ -100,16 +97,30 @@ estimate_batch = _with_fields_of(_EstimateRequest, _estimate_batch)
 
 
 @contextlib.asynccontextmanager
-async def _within_run(client: CargoClient, request: _Request, report: BatchReport) -> AsyncIterator[Hooks]:
-    """Give a bulk run its hooks and slots, and track what it leaves on Cargo if it does not finish."""
+async def _within_run(client: CargoClient, request: _Request) -> AsyncIterator[tuple[Hooks, BatchReport]]:
+    """Give a bulk run its hooks and slots, count what it pays, and track what it leaves on Cargo."""
     async with task_scope(client) as scope, _occupying(request, scope):
         scope.raise_if_stopped()
         name, job, journal = f"records of job {request.job!r}", request.job, request.journal
+        what, payments = f"Job {job}", dict[str, Payment]()
+        report = BatchReport(request, scope.log, (await paid_so_far(what)).credits)
+
+        def paid(by_run: Mapping[str, Paid]) -> None:
+            payments.update((run, Payment(what, each.credits, each.unpriced)) for run, each in by_run.items())
+
+        async def add_up() -> None:
+            report.flow_run_total = await add_payments(payments)
+            report.job_total = total_of(what, payments.values())
+
         # While it runs, the engine cancels its own records. This is for those that it leaves behind.
         is_first = scope.track(name, lambda client: cancel_abandoned(client, job, journal, scope.root_id))
         try:
-            yield Hooks(scope.root_id, notice=scope.log.info, is_cancelled=scope.is_stopped)
+            yield (
+                Hooks(scope.root_id, notice=scope.log.info, is_cancelled=scope.is_stopped, paid=paid),
+                report,
+            )
         except BaseException as error:
+            await add_up()
             report.failed(error, cancelled=scope.stopped)
             if _left_nothing_open(error) and is_first:
                 scope.untrack(name)
@@ -118,6 +129,7 @@ async def _within_run(client: CargoClient, request: _Request, report: BatchRepor
             raise
         if is_first or not request.dry_run:
             scope.untrack(name)
+        await add_up()
 
 
 def _left_nothing_open(error: BaseException) -> bool:

@@ -38,6 +38,15 @@ async def add_payments(payments: Mapping[str, Payment], *, wait: bool = True) ->
     return spending.total() if wait else None
 
 
+async def paid_so_far(what: str) -> Payment:
+    """What the flow run has paid for one thing, in this attempt and in earlier ones."""
+    if not (flow_run := await _outermost_flow_run()):
+        return Payment(what)
+    if flow_run.run_count > 1:
+        await add_payments({})
+    return spending_of(flow_run.id).total(what)
+
+
 def payment(what: str, credits: float | None, messages: int = 1) -> Payment:
     """The payment for some messages, whose cost is None if Cargo has not told it."""
     return Payment(what, unpriced=messages) if credits is None else Payment(what, credits)

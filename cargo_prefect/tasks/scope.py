@@ -10,8 +10,9 @@ from prefect import get_run_logger
 from prefect.exceptions import CancelledRun, MissingContextError
 
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.reporting.artifacts import Log
 from cargo_prefect.tasks.runs import RunAttempt, local_attempts, logger
-from cargo_prefect.tasks.watch import Cancel, Log, OpenWork, RunWatch, current_watch
+from cargo_prefect.tasks.watch import Cancel, OpenWork, RunWatch, current_watch
 
 T = TypeVar("T")
 

@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures.thread  # noqa: F401  Its exit handler must be older than ours; see below.
 import contextvars
 import itertools
-import logging
 import threading
 import time
 import weakref
@@ -22,6 +21,7 @@ from prefect.context import FlowRunContext
 
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.reporting import artifacts
+from cargo_prefect.reporting.artifacts import Log
 from cargo_prefect.tasks.bridge import run_in_thread
 from cargo_prefect.tasks.runs import RunAttempt, flow_contexts, logger, read_parents
 
@@ -33,7 +33,6 @@ _READ_SECONDS, _CANCEL_SECONDS = 5.0, 20.0
 _CANCELS_AT_ONCE = 64
 
 Cancel = Callable[[CargoClient], Awaitable[object]]
-Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Listing, finding and dropping the jobs in a journal."""
 
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
@@ -7,13 +8,15 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from cargo_prefect.api.errors import InputError
-from cargo_prefect.batch.answers import RESUMED
+from cargo_prefect.batch.answers import RESUMED, decode
 from cargo_prefect.batch.attempt import Phase
-from cargo_prefect.batch.budget import Spend
 from cargo_prefect.batch.journal.database import Database, reconnecting
 from cargo_prefect.batch.journal.job import IS_ROW, Job, is_alive
 from cargo_prefect.batch.journal.schema import JOB_TABLES, answers, attempt_rows, attempts, jobs, runs
+from cargo_prefect.batch.options import Paid
 
+_CAUSES = 10
+_FAILED = ("answered", "error", "refused", "cancelled", "unknown")
 _IS_ON_CARGO = attempts.c.phase != Phase.CLAIMED.value
 
 
@@ -25,11 +28,18 @@ class JobInfo(BaseModel):
     agent_name: str | None
     last_used: datetime
     records: dict[str, int]
-    """How many prompts are in each stored state."""
+    """How many prompts are in each stored state. One whose answer broke the schema is `invalid`."""
+    causes: dict[str, int]
+    """The commonest reasons why prompts failed, and how many have each."""
     in_flight: int
     live_runs: int
     credits: float
     unpriced: int
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether it has only had dry runs, or runs that were refused."""
+        return not (self.agent_name or self.records or self.in_flight or self.live_runs or self.credits)
 
 
 @reconnecting
@@ -55,14 +65,14 @@ def jobs_in(database: Database, workspace: str) -> dict[str, Job]:
 
 
 @reconnecting
-def spending_by_run(job: Job, scope: str) -> dict[str, Spend]:
-    """What each run of a scope has paid, with the messages that it has left on Cargo as `in_flight`."""
+def spending_by_run(job: Job, scope: str) -> dict[str, Paid]:
+    """What each run of a scope has paid."""
     unbooked = sa.select(attempts.c.sender, sa.func.sum(attempts.c.size))
     unbooked = unbooked.where(attempts.c.job == job.id, _IS_ON_CARGO, ~attempts.c.is_booked)
     with job.reading() as connection:
         left = {row[0]: row[1] for row in connection.execute(unbooked.group_by(attempts.c.sender))}
         its_runs = connection.execute(sa.select(runs).where(runs.c.job == job.id, runs.c.scope == scope))
-        return {run.id: Spend(run.spent, run.priced, run.unpriced, left.get(run.id, 0)) for run in its_runs}
+        return {run.id: Paid(run.spent, run.unpriced + left.get(run.id, 0)) for run in its_runs}
 
 
 @reconnecting
@@ -106,11 +116,16 @@ def _empty(job: Job, connection: sa.Connection) -> None:
 
 
 def _describe(database: Database, connection: sa.Connection, job: Any) -> JobInfo:
+    its_rows, count = (answers.c.job == job.id) & IS_ROW, sa.func.count()
+    has_error = answers.c.error.is_not(None)
     states = (
-        sa.select(answers.c.status, sa.func.count())
-        .where(answers.c.job == job.id, IS_ROW)
-        .group_by(answers.c.status)
+        sa.select(answers.c.status, has_error, count).where(its_rows).group_by(answers.c.status, has_error)
     )
+    records: Counter[str] = Counter()
+    for status, failed, prompts in connection.execute(states):
+        records["invalid" if status == "answered" and failed else status] += prompts
+    errors = sa.select(answers.c.error, count).where(its_rows, has_error, answers.c.status.in_(_FAILED))
+    errors = errors.group_by(answers.c.error).order_by(count.desc()).limit(_CAUSES)
     its_runs = connection.execute(sa.select(runs).where(runs.c.job == job.id)).all()
     on_cargo = sa.select(attempts.c.id).where(attempts.c.job == job.id, _IS_ON_CARGO)
     sent = sa.select(sa.func.count()).where(
@@ -122,7 +137,8 @@ def _describe(database: Database, connection: sa.Connection, job: Any) -> JobInf
         workspace_uuid=job.workspace,
         agent_name=job.agent_name,
         last_used=datetime.fromtimestamp(max([job.used_at, *(run.seen_at for run in its_runs)]), UTC),
-        records={row[0]: row[1] for row in connection.execute(states)},
+        records=records,
+        causes={str(decode(row[0])): row[1] for row in connection.execute(errors)},
         in_flight=connection.scalar(sent) or 0,
         live_runs=sum(is_alive(database, run, now) for run in its_runs),
         credits=round(sum(run.spent for run in its_runs), 9),

@@ -350,6 +350,8 @@ class Worker:
                 status, text, error, cost, _, pack, pack_size, _, details = outcome
                 if status == "cancelled" and was_cancelled[attempt.id]:
                     status = "interrupted"
+                elif status == "answered":  # For `jobs show`, which has no schema. A run judges afresh.
+                    error = self._policy.judge(text or "")[1]
                 chat = None if status in ("refused", "not_sent") else attempt.chat
                 credits = cost if shows_cost else None
                 rest = pack, pack_size, json.dumps(details, separators=(",", ":")) if details else None
@@ -402,12 +404,8 @@ def _has_outcome(stored: Answer, entry: Answer, sent_at: float) -> bool:
     if entry.chat:
         return any(old.chat == entry.chat and old.status != "unknown" for old in stored.history())
     is_later = stored.answered_at > sent_at - CLOCK_MARGIN
-    return is_later and (stored.chat, stored.pack, stored.text, stored.error) == (
-        None,
-        None,
-        entry.text,
-        entry.error,
-    )
+    is_same = stored.text == entry.text and (entry.status == "answered" or stored.error == entry.error)
+    return is_later and is_same and (stored.chat, stored.pack) == (None, None)
 
 
 def _by_attempt(messages: list[list[bytes]], route: Via) -> list[list[list[bytes]]]:
