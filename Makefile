@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest
 
 export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 
-.PHONY: demo test test-opposite lint conformance chaos bench
+.PHONY: demo test test-opposite test-oldest lint conformance chaos bench
 
 demo: .venv/.package
 	@$(BIN)/cargo-prefect demo
@@ -16,6 +17,12 @@ test: .venv/.dev
 # The same tests, with the emulator giving the other answer to everything that is unknown about Cargo.
 test-opposite: .venv/.dev
 	CARGO_EMULATOR_QUIRKS=opposite $(MAKE) test
+
+# The core tests, on the oldest Prefect and other dependencies that pyproject.toml allows. ARGS=tests runs all.
+CORE_TESTS := tests/tasks/test_changed_prefect.py tests/tasks/test_flows.py tests/tasks/test_retries.py \
+	tests/pipelines/test_flows.py tests/api tests/chat/test_schema.py tests/cli tests/records
+test-oldest: $(OLDEST)/.dev
+	$(OLDEST)/bin/pytest -n 6 --dist loadgroup --no-loadscope-reorder $(or $(ARGS),$(CORE_TESTS))
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -45,3 +52,9 @@ $(BIN)/python:
 	@echo "Installing into .venv, which takes a minute the first time."
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@ .venv/.package
+
+$(OLDEST)/.dev: pyproject.toml .ci/oldest.py | .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/python .ci/oldest.py > $(OLDEST)/floors.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraints $(OLDEST)/floors.txt --editable '.[dev]'
+	@touch $@

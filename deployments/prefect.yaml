@@ -1,5 +1,5 @@
 # From the repository's root:
-#   prefect deploy --all --prefect-file deployments/prefect.yaml
+#   prefect --no-prompt deploy --all --prefect-file deployments/prefect.yaml
 name: cargo-pipelines
 
 # With no `pull` step, workers run the code from the folder where it was deployed. For workers on other

@@ -1,4 +1,4 @@
-# After an edit, run `prefect deploy --all` in this folder.
+# After an edit, run `prefect --no-prompt deploy --all` in this folder.
 #
 # Each schedule starts paused, since its runs spend credits. Set `active: true` here to turn one on.
 #
