@@ -7,6 +7,3 @@ project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 extras = [each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra]
 for requirement in [*project["dependencies"], *extras]:
     print(requirement.replace(">=", "=="))
-# Prefect's own, as they were when its oldest version came out. Its server and workers do not start on today's.
-print("fastapi<0.136")
-print("opentelemetry-api<1.41")

@@ -6,7 +6,6 @@ import uuid
 import httpx
 import pytest
 from prefect import flow, get_client
-from prefect._internal import retries
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
 from prefect.concurrency import _leases
 
@@ -76,9 +75,7 @@ def test_a_worker_makes_under_30_requests_a_minute(cargo, cargo_emulator, traffi
 def test_work_goes_on_when_its_lease_cannot_be_renewed_or_released(
     cargo, cargo_emulator, traffic, limit, monkeypatch, name
 ):
-    # Prefect's pause between renewals, which older versions have only in their helper for retries.
-    monkeypatch.setattr(_leases, "_RENEWAL_RETRY_BASE_DELAY", 0.01, raising=False)
-    monkeypatch.setattr(retries, "clamped_poisson_interval", lambda *args, **kwargs: 0.01)
+    monkeypatch.setattr(_leases, "_RENEWAL_RETRY_BASE_DELAY", 0.01)
     cargo_emulator.add_agent("Monitor", heartbeat={"intervalMinutes": 10, "maxMessages": 9, "prompt": None})
     cargo_emulator.configure(round_trip=0.1)
     traffic.refused = ("/renew", "/decrement-with-lease")
