@@ -83,6 +83,61 @@ class Budget:
 
 @dataclass(repr=False)
 class BatchRequest(Generic[AnswerT]):
+    """Run an agent over many records, paying for each prompt once within `job`.
+
+    Attributes:
+        agent: The agent's name or uuid, or an `Agent`. It must be deployed.
+        records: The rows: a file's path or URL, a list of dicts, a pandas or Polars frame, a `Table`, a
+            `Query`, or the `BatchResult` of an earlier step.
+        prompt: A template that names columns, such as `"Score {Company}"`, or a function from a row to
+            text.
+        job: The name under which answers are remembered. Within a job, each prompt is paid for once, and a
+            new name pays for every row again.
+        output_schema: A Pydantic model or a JSON Schema that each answer must fit. By default the agent's
+            own.
+        to: Where to write each row with its answer: a file, whose extension picks the format, or a
+            `Table`.
+        where: A function that takes a row and says whether to ask it. The others are `skipped`, at no
+            cost.
+        corrections: Records that have the prompt's fields and the answer's columns, such as rows copied
+            from the output and edited. A row with the same prompt takes the corrected fields in place of
+            the agent's.
+        details: Whether to add each answer's sources, tokens and evaluator's score as columns.
+        via: `"chat"` opens a chat for each record. `"server"` uses Cargo's batches, which take far fewer
+            requests and cost 0.01 credit more for each record.
+        pack: Puts up to this many rows in one message, once an audit has shown that the answers stay the
+            same. It needs a schema. A `Packing` also sets the audit's test.
+        concurrency: The most records in flight at once. By default 32 by chat, and 20,000 by server.
+        record_timeout: Seconds after which a record is cancelled on Cargo. By server, the time in which a
+            batch must finish one more record.
+        settle: Seconds to look for a record on Cargo after a lost reply, before it is sent again.
+        max_credits: The most that this flow run may spend on this job, its retries included. At a cap the
+            run raises `BatchError`, and a later run goes on from there.
+        max_job_credits: The most that the job may ever spend, over all its runs and workers.
+        budget: A cap that several jobs share, such as `Budget("2027-01", credits=70)`.
+        on_agent_change: What to do with the job's answers once the agent has changed: `"stop"` before
+            spending, `"reuse"` them, or `"ask_again"` and pay. A choice holds for later runs.
+        on_prompt_change: The same choice, for when `prompt` or `output_schema` has changed.
+        max_age: Asks a row again once its answer is this old, in seconds or as a `timedelta`. By default
+            answers never expire.
+        retry_failed: Whether to ask again the rows that are `error`, `invalid` or `cancelled`.
+        resend_unknown: Whether to ask again the rows that are `unknown`, which may pay for them twice.
+        max_failure_rate: The share of the rows that this flow run asks that may fail. Past it, the output
+            is written and `BatchError` is raised.
+        limit: Uses only this many rows, from the top.
+        dry_run: Whether to send nothing, and only count and show the new prompts, in `result.new` and
+            `result.prompts`.
+        encoding: The encoding of a text file that is not UTF-8, such as `"cp1252"`.
+        quoted: Whether double quotes enclose the cells of a CSV or TSV file, or are plain text. Set it if
+            an error asks you to.
+        sheet: The name of the workbook's sheet to read. It is needed if several have the prompt's fields.
+        links: Whether a sheet's cell that holds a link gives its `"text"` or its `"address"`.
+        column_prefix: What the names of the result's columns start with. Each step of a chain needs its
+            own.
+        journal: Where this worker keeps its copy of the job: a SQLite file, a `postgresql://` URL, or a
+            Secret block that holds one. By default `CARGO_PREFECT_JOURNAL`, or a file in Prefect's home.
+    """
+
     agent: AgentRef
     records: Records | EarlierResult
     _: KW_ONLY
