@@ -11,15 +11,21 @@ if TYPE_CHECKING:
     from cargo_prefect.api.client import CargoClient
     from cargo_prefect.api.errors import BatchError, CargoError, InputError
     from cargo_prefect.batch.estimate import Estimate
+    from cargo_prefect.batch.layout import FAILURES
     from cargo_prefect.batch.options import Budget, Packing
     from cargo_prefect.batch.packing.audit import Audit
     from cargo_prefect.batch.result import BatchResult
     from cargo_prefect.blocks import CargoAgent, CargoCredentials
     from cargo_prefect.chat.handle import MessageHandle
+    from cargo_prefect.chat.heartbeat import HeartbeatResult
     from cargo_prefect.chat.wait import Reply
     from cargo_prefect.records import Query, Table
+    from cargo_prefect.tasks.approval import approve_spend
+    from cargo_prefect.tasks.folders import ResultsFolder
+    from cargo_prefect.tasks.history import RunHistory
 
 __all__ = [
+    "FAILURES",
     "Agent",
     "AgentSpec",
     "Audit",
@@ -31,13 +37,17 @@ __all__ = [
     "CargoCredentials",
     "CargoError",
     "Estimate",
+    "HeartbeatResult",
     "InputError",
     "MessageHandle",
     "Packing",
     "Plan",
     "Query",
     "Reply",
+    "ResultsFolder",
+    "RunHistory",
     "Table",
+    "approve_spend",
 ]
 
 # Imported on first use, so that the command line does not pay for Prefect.
@@ -47,13 +57,18 @@ _HOMES = {
     "api.client": ("CargoClient",),
     "api.errors": ("BatchError", "CargoError", "InputError"),
     "batch.result": ("BatchResult",),
+    "batch.layout": ("FAILURES",),
     "batch.options": ("Budget", "Packing"),
     "batch.packing.audit": ("Audit",),
     "batch.estimate": ("Estimate",),
     "blocks": ("CargoAgent", "CargoCredentials"),
     "chat.handle": ("MessageHandle",),
+    "chat.heartbeat": ("HeartbeatResult",),
     "chat.wait": ("Reply",),
     "records": ("Query", "Table"),
+    "tasks.approval": ("approve_spend",),
+    "tasks.folders": ("ResultsFolder",),
+    "tasks.history": ("RunHistory",),
 }
 
 

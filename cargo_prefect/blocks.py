@@ -1,22 +1,49 @@
 """Prefect blocks. Prefect imports this module whenever it starts, so it imports little itself."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from prefect.blocks.core import Block
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field
 
-from cargo_prefect.credentials import CargoCredentials, refuse_unknown_fields
+from cargo_prefect.credentials import CargoBlock, CargoCredentials
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Coroutine
+    from typing import Any, Concatenate, ParamSpec, TypeVar
+
+    from cargo_prefect.api.agents import AgentRef
+    from cargo_prefect.api.client import CargoClient
+    from cargo_prefect.batch.options import BatchRequest
     from cargo_prefect.batch.result import BatchResult
-    from cargo_prefect.chat.wait import Reply
-    from cargo_prefect.records import Records
+    from cargo_prefect.chat.schema import AnswerT
+    from cargo_prefect.tasks import batch, chat
+
+    P = ParamSpec("P")
+    R = TypeVar("R")
+    Async = Coroutine[Any, Any, R]
+
+    # For type checkers only, these give each method its task's parameters, less the credentials and agent.
+    def _method(
+        function: Callable[Concatenate[CargoClient, AgentRef, P], Async[R]],
+    ) -> Callable[Concatenate["CargoAgent", P], R]: ...
+
+    def _async_method(
+        function: Callable[Concatenate[CargoClient, AgentRef, P], R],
+    ) -> Callable[Concatenate["CargoAgent", P], R]: ...
+
+    def _task_of(
+        request: Callable[Concatenate[AgentRef, P], BatchRequest[AnswerT]],
+    ) -> Callable[Concatenate[CargoClient, AgentRef, P], Async[BatchResult[AnswerT]]]: ...
+
 
 __all__ = ["CargoAgent", "CargoCredentials"]
 
 
-class CargoAgent(Block):
+class CargoAgent(CargoBlock):
     """A saved handle on one Cargo agent, with the credentials to reach it.
+
+    Args:
+        credentials: The credentials of the agent's workspace.
+        agent: The agent's name or UUID.
 
     Example:
         ```python
@@ -28,42 +55,59 @@ class CargoAgent(Block):
 
     _block_type_name = "Cargo Agent"
     _block_type_slug = "cargo-agent"
-    model_config = ConfigDict(hide_input_in_errors=True)
 
     credentials: CargoCredentials = Field(
         title="Credentials", description="The credentials of the agent's workspace."
     )
     agent: str = Field(description="The agent's name or UUID.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _known_fields(cls, data: Any) -> Any:
-        return refuse_unknown_fields(cls, data)
+    if TYPE_CHECKING:
+        ask = _method(chat.ask)
+        run_batch = _method(_task_of(batch._Request))
+        aask = _async_method(chat.ask)
+        arun_batch = _async_method(_task_of(batch._Request))
+    else:
 
-    def ask(self, text: str, **options: Any) -> "Reply":
-        """Run the `ask` task on this agent."""
-        from cargo_prefect import tasks
+        def ask(self, text, **options):
+            """Run the `ask` task on this agent.
 
-        reply: Reply = tasks.ask(self.credentials, self.agent, text, **options)
-        return reply
+            Args:
+                text: The message.
+                **options: Any other argument of `cargo_prefect.tasks.ask`.
+            """
+            from cargo_prefect import tasks
 
-    def run_batch(self, records: "Records | BatchResult", **options: Any) -> "BatchResult":
-        """Run the `run_batch` task on this agent."""
-        from cargo_prefect import tasks
+            return tasks.ask(self.credentials, self.agent, text, **options)
 
-        result: BatchResult = tasks.run_batch(self.credentials, self.agent, records, **options)
-        return result
+        def run_batch(self, records, **options):
+            """Run the `run_batch` task on this agent.
 
-    async def aask(self, text: str, **options: Any) -> "Reply":
-        """`ask`, for async flows."""
-        from cargo_prefect.tasks import aio
+            Args:
+                records: The rows, in any form that the task takes.
+                **options: Any other argument of `cargo_prefect.tasks.run_batch`.
+            """
+            from cargo_prefect import tasks
 
-        reply: Reply = await aio.ask(self.credentials, self.agent, text, **options)
-        return reply
+            return tasks.run_batch(self.credentials, self.agent, records, **options)
 
-    async def arun_batch(self, records: "Records | BatchResult", **options: Any) -> "BatchResult":
-        """`run_batch`, for async flows."""
-        from cargo_prefect.tasks import aio
+        async def aask(self, text, **options):
+            """Run the `ask` task on this agent, in an async flow.
 
-        result: BatchResult = await aio.run_batch(self.credentials, self.agent, records, **options)
-        return result
+            Args:
+                text: The message.
+                **options: Any other argument of `cargo_prefect.tasks.ask`.
+            """
+            from cargo_prefect.tasks import aio
+
+            return await aio.ask(self.credentials, self.agent, text, **options)
+
+        async def arun_batch(self, records, **options):
+            """Run the `run_batch` task on this agent, in an async flow.
+
+            Args:
+                records: The rows, in any form that the task takes.
+                **options: Any other argument of `cargo_prefect.tasks.run_batch`.
+            """
+            from cargo_prefect.tasks import aio
+
+            return await aio.run_batch(self.credentials, self.agent, records, **options)

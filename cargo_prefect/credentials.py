@@ -1,11 +1,12 @@
 """The credentials block, which the tasks take. It loads whenever Prefect starts, so it imports little."""
 
+from abc import ABC
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from prefect.blocks.abstract import CredentialsBlock
 from prefect.blocks.core import Block
-from pydantic import ConfigDict, Field, SecretStr, model_validator
+from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, SecretStr, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from cargo_prefect.api.environment import DEFAULT_BASE_URL, credentials_from_env
@@ -18,22 +19,38 @@ if TYPE_CHECKING:
 _PREFECT_FIELDS = ("block_type_slug", "_block_document_id", "_block_document_name", "_is_anonymous")
 
 
-def refuse_unknown_fields(block: type[Block], data: Any) -> Any:
-    """Raise if `data` has a field that the block lacks.
+class CargoBlock(Block, ABC):
+    """What our blocks have in common: they refuse unknown fields, and trim the text that is pasted in."""
 
-    Prefect keeps an unknown field and shows it unmasked, so a misspelt token would leak.
-    """
-    if isinstance(data, Mapping):
-        for name in data:
-            if name not in block.model_fields and name not in _PREFECT_FIELDS:
+    model_config = ConfigDict(hide_input_in_errors=True, str_strip_whitespace=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, data: Any) -> Any:
+        """Prefect keeps an unknown field and shows it unmasked, so a misspelt token would leak."""
+        for name in data if isinstance(data, Mapping) else ():
+            if name not in cls.model_fields and name not in _PREFECT_FIELDS:
                 raise InputError(
-                    f"{block.__name__} has no field {name!r}.{near_matches(name, block.model_fields)}"
+                    f"{cls.__name__} has no field {name!r}.{near_matches(name, cls.model_fields)}"
                 )
-    return data
+        return data
+
+    if TYPE_CHECKING:
+        # As Prefect declares these two, no task would take their result.
+        @classmethod
+        def load(cls, name: str, validate: bool = True, client: Any = None) -> Self: ...
+
+        @classmethod
+        async def aload(cls, name: str, validate: bool = True, client: Any = None) -> Self: ...
 
 
-class CargoCredentials(CredentialsBlock):
+class CargoCredentials(CargoBlock, CredentialsBlock):
     """An API token for a Cargo workspace, for running its AI agents.
+
+    Args:
+        api_token: A token from your Cargo workspace's settings.
+        base_url: Change it only to use the emulator.
+        workspace_uuid: If set, nothing is written unless the token belongs to this workspace.
 
     Example:
         ```python
@@ -45,10 +62,11 @@ class CargoCredentials(CredentialsBlock):
 
     _block_type_name = "Cargo Credentials"
     _block_type_slug = "cargo-credentials"
-    model_config = ConfigDict(hide_input_in_errors=True)
 
     api_token: SecretStr = Field(
-        title="API token", description="A token from your Cargo workspace's settings."
+        title="API token",
+        description="A token from your Cargo workspace's settings.",
+        json_schema_extra={"minLength": 1},
     )
     base_url: str = Field(
         default=DEFAULT_BASE_URL, title="Base URL", description="Change it only to use the emulator."
@@ -60,10 +78,16 @@ class CargoCredentials(CredentialsBlock):
         description="If set, nothing is written unless the token belongs to this workspace.",
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _known_fields(cls, data: Any) -> Any:
-        return refuse_unknown_fields(cls, data)
+    def _has_token(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(data, Mapping) and data.keys() <= {*cls.model_fields, *_PREFECT_FIELDS}:
+            token = data.get("api_token") or ""
+            if not str(token.get_secret_value() if isinstance(token, SecretStr) else token).strip():
+                raise InputError(
+                    "The Cargo Credentials block has no API token. Make one in your workspace's settings."
+                )
+        return validate(data)
 
     @classmethod
     def from_env(cls) -> Self:
@@ -73,6 +97,15 @@ class CargoCredentials(CredentialsBlock):
 
     def get_client(self) -> "CargoClient":
         """A new async client, for use in `async with`. It cannot be shared between event loops."""
+        from prefect.cache_policies import STABLE_TRANSFORMS
+
         from cargo_prefect.api.client import CargoClient
 
-        return CargoClient(self.api_token.get_secret_value(), self.base_url, self.workspace_uuid or None)
+        if set(token := self.api_token.get_secret_value()) == {"*"}:
+            raise InputError(
+                "The block's API token is a row of asterisks. Prefect's UI saves that in its place when a "
+                "Cargo Agent block is edited there. Enter the token again in the Cargo Credentials block."
+            )
+        # A client cannot be pickled, which Prefect would try when it makes the cache key of a user's task.
+        STABLE_TRANSFORMS[CargoClient] = CargoClient.fingerprint
+        return CargoClient(token, self.base_url, self.workspace_uuid or None)

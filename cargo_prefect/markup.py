@@ -23,6 +23,15 @@ def plain(value: Any, limit: int = _CELL) -> str:
     return _clip(" ".join(value[: 10 * limit].split()), limit)
 
 
+def readable(value: Any) -> str:
+    """A JSON value in words, without its brackets and quotes."""
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {readable(item)}" for key, item in value.items()) or "none"
+    if isinstance(value, list):
+        return ", ".join(map(readable, value)) or "none"
+    return value if isinstance(value, str) else plain(value)
+
+
 def _clip(text: str, limit: int) -> str:
     return _UNPRINTABLE.sub("\ufffd", text if len(text) <= limit else f"{text[: limit - 1]}…")
 

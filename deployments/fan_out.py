@@ -4,6 +4,8 @@ Nothing is split up. Every run has the same job and input, and the PostgreSQL jo
 one of them. If a run dies, the others take over its records.
 """
 
+from typing import Any
+
 from prefect import flow
 from prefect.blocks.system import Secret
 from prefect.deployments import run_deployment
@@ -21,8 +23,11 @@ def share(
     credentials: str,
     journal: str,
     to: str | None = None,
+    retry_failed: bool = False,
+    resend_unknown: bool = False,
 ) -> BatchResult:
     """Work on a job until all of it is done, by this run or by others. `fan-out` starts these."""
+    secret: Any = Secret.load(journal)
     return run_batch(
         CargoCredentials.load(credentials),
         agent,
@@ -32,7 +37,9 @@ def share(
         to=to,
         max_job_credits=max_job_credits,
         max_failure_rate=0.05,
-        journal=Secret.load(journal),
+        retry_failed=retry_failed,
+        resend_unknown=resend_unknown,
+        journal=secret,
     )
 
 
@@ -46,6 +53,8 @@ def fan_out(
     spec: str = "blocks/agents/classifier.yaml",
     credentials: str = "cargo",
     journal: str = "cargo-journal",
+    retry_failed: bool = False,
+    resend_unknown: bool = False,
 ) -> BatchResult:
     """Classify a large table of leads on several workers at once.
 
@@ -58,16 +67,20 @@ def fan_out(
         spec: Path of the agent's spec.
         credentials: Name of the Cargo Credentials block.
         journal: Name of a Secret block that holds a PostgreSQL URL.
+        retry_failed: Ask again, and pay again, for the leads that failed in earlier runs.
+        resend_unknown: The same for leads whose outcome is unknown, which may have been billed already.
     """
     Secret.load(journal)  # If it is missing, fail here and not on every worker.
     agent = apply_agent(CargoCredentials.load(credentials), spec)
-    work = {
+    work: dict[str, Any] = {
         "agent": agent.name,
         "leads": leads,
         "job": job,
         "max_job_credits": max_job_credits,
         "credentials": credentials,
         "journal": journal,
+        "retry_failed": retry_failed,
+        "resend_unknown": resend_unknown,
     }
     for _ in range(workers - 1):
         run_deployment("fan-out-share/worker", parameters=work, timeout=0)

@@ -27,6 +27,8 @@ def enrichment(
     on_agent_change: Literal["stop", "reuse", "ask_again"] = "stop",
     on_prompt_change: Literal["stop", "reuse", "ask_again"] = "stop",
     journal: str | None = None,
+    retry_failed: bool = False,
+    resend_unknown: bool = False,
 ) -> BatchResult:
     """Fill in the intent, brief and opener of the leads that are new or changed.
 
@@ -41,11 +43,13 @@ def enrichment(
         on_agent_change: What to do with earlier answers once an agent has changed.
         on_prompt_change: The same, once one of this flow's prompts has been edited.
         journal: Name of a Secret block that holds a PostgreSQL URL. Without it, SQLite on the worker.
+        retry_failed: Ask again, and pay again, for the leads that failed in earlier runs.
+        resend_unknown: The same for leads whose outcome is unknown, which may have been billed already.
     """
     cargo = CargoCredentials.load(credentials)
     connection = Secret.load(database) if database else example_database()
     classifier, researcher, writer = (
-        apply_agent(cargo, f"{specs}/{name}.yaml") for name in ("classifier", "researcher", "writer")
+        apply_agent(cargo, f"{specs.strip()}/{name}.yaml") for name in ("classifier", "researcher", "writer")
     )
     month = f"{flow_run.scheduled_start_time:%Y-%m}"
     shared: dict[str, Any] = {
@@ -53,6 +57,8 @@ def enrichment(
         "max_failure_rate": 0.05,
         "on_agent_change": on_agent_change,
         "on_prompt_change": on_prompt_change,
+        "retry_failed": retry_failed,
+        "resend_unknown": resend_unknown,
         "journal": Secret.load(journal) if journal else None,
     }
 
@@ -82,7 +88,7 @@ def enrichment(
         to=leads(brief="brief_answer.brief"),
         **shared,
     )
-    return run_batch(
+    opened: BatchResult = run_batch(
         cargo,
         writer,
         researched,
@@ -92,6 +98,7 @@ def enrichment(
         to=leads(opener="opener_answer"),
         **shared,
     )
+    return opened
 
 
 def example_database() -> str:

@@ -4,8 +4,7 @@ from typing import Literal
 
 from prefect import flow
 
-from cargo_prefect import CargoCredentials
-from cargo_prefect.chat.heartbeat import HeartbeatResult
+from cargo_prefect import CargoCredentials, HeartbeatResult
 from cargo_prefect.tasks import apply_agent, watch_heartbeat
 
 

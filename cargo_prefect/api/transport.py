@@ -103,6 +103,10 @@ class Transport:
     async def aclose(self) -> None:
         await self._connections.aclose()
 
+    def fingerprint(self) -> str:
+        """A digest of its address and credentials."""
+        return hashlib.sha256(f"{self.base_url} {self._token} {self.workspace_uuid}".encode()).hexdigest()
+
     def twin(self) -> Self:
         """A new client with the same credentials, for another event loop."""
         return type(self)(self._token, self.base_url, self.workspace_uuid, patience=self.patience)

@@ -11,7 +11,7 @@ from cargo_prefect.api.errors import BatchError
 from cargo_prefect.batch.estimate import Estimate
 from cargo_prefect.batch.options import BatchRequest, Progress
 from cargo_prefect.batch.result import BatchResult
-from cargo_prefect.markup import cost, count, credits, first_rows, page, paragraph, section, table
+from cargo_prefect.markup import cost, count, credits, first_rows, page, paragraph, readable, section, table
 from cargo_prefect.reporting.artifacts import Artifact, Log, sample_size
 from cargo_prefect.reporting.events import emit
 from cargo_prefect.reporting.spending import Payment
@@ -226,7 +226,7 @@ def _summary(result: BatchResult, advice: str, flow_run_total: str) -> str:
         section("Failures by cause", table(["Rows", "Cause"], causes)),
         section(
             "Corrections that match no row",
-            first_rows(["Place"], unmatched, _UNMATCHED, "`unmatched_corrections`"),
+            first_rows(["Place"], unmatched, _UNMATCHED, "the result's unmatched_corrections"),
         ),
         section("Sample of results", _sample(result)),
     )
@@ -262,6 +262,7 @@ def _sample(result: BatchResult) -> str:
     inputs = result.stored_rows().layout.inputs[:_INPUT_COLUMNS]
     fields = list(dict.fromkeys(field for answer in answers for field in answer))[:_ANSWER_COLUMNS]
     cells = [
-        [*map(row.get, inputs), *map(answer.get, fields)] for row, answer in zip(rows, answers, strict=True)
+        [*map(row.get, inputs), *map(readable, map(answer.get, fields))]
+        for row, answer in zip(rows, answers, strict=True)
     ]
     return table([*inputs, *fields], cells, 120)

@@ -10,7 +10,7 @@ from prefect.utilities.context import get_task_and_flow_run_ids
 from cargo_prefect.api.errors import CargoError
 from cargo_prefect.chat.handle import MessageHandle
 from cargo_prefect.chat.wait import Reply
-from cargo_prefect.markup import agent_link, cost, count, page, plain, section, table
+from cargo_prefect.markup import agent_link, cost, count, first_rows, page, plain, section, table
 from cargo_prefect.reporting.artifacts import Artifact, sample_size
 from cargo_prefect.reporting.events import emit
 
@@ -50,7 +50,9 @@ class ReplyTally:
         spent = cost(sum(filter(None, costs)), costs.count(None))
         return f"{count(len(costs), 'message')}, {causes.total():,} failed, {spent}.", page(
             agent_link(self._agent, self._url),
-            section("Failures by cause", table(["Cause", "Messages"], causes.most_common(10))),
+            section(
+                "Failures by cause", first_rows(["Cause", "Messages"], causes.most_common(), 10, "the log")
+            ),
             table(["Sample of answers"], answers, 500),
         )
 

@@ -40,6 +40,14 @@ async def create_agent_from_template(
     ```python
     agent = create_agent_from_template(cargo, "master_agent", name="Researcher", model="gpt-6-sol")
     ```
+
+    Args:
+        template: A template's slug or name, or a `Template` from `list_templates`.
+        name: The agent's name, if it is not to be the template's.
+        force: Whether to discard unfinished edits in the agent's draft. Without it, they are an error.
+        settle: Seconds to look for the result of a request that got no reply, before it is sent again.
+        index_timeout: Seconds to wait for Cargo to index new knowledge files.
+        **overrides: Fields of an `AgentSpec` that replace the template's, such as `model`.
     """
     return await agents.create_agent_from_template(
         client,
@@ -66,6 +74,11 @@ async def attach_knowledge(
     ```python
     attach_knowledge(cargo, agent, ["docs/profile.md", "playbooks/"])
     ```
+
+    Args:
+        agent: The agent's name, its uuid or an `Agent`.
+        sources: One item or a list, in any form that a spec's `knowledge` takes, such as a file or a folder.
+        index_timeout: Seconds to wait for Cargo to index new knowledge files.
     """
     return await agents.attach_knowledge(client, agent, sources, index_timeout=index_timeout, on_event=report)
 
@@ -78,6 +91,11 @@ async def deploy_agent(
     ```python
     agent = deploy_agent(cargo, agent)
     ```
+
+    Args:
+        agent: The agent's name, its uuid or an `Agent`.
+        description: A note that Cargo keeps with the release.
+        settle: Seconds to look for the result of a request that got no reply, before it is sent again.
     """
     return await agents.deploy_agent(client, agent, description=description, settle=settle, on_event=report)
 
@@ -88,6 +106,9 @@ async def plan_agent(client: CargoClient, spec: SpecLike) -> Plan:
     ```python
     print(plan_agent(cargo, "agents/scorer.yaml"))
     ```
+
+    Args:
+        spec: An `AgentSpec`, or the path of its YAML file.
     """
     plan = await agents.plan_agent(client, spec, resolve_block=read_secret_block)
     await report(plan)
@@ -104,11 +125,17 @@ async def apply_agent(
     settle: float = SETTLE,
     index_timeout: float = INDEX_TIMEOUT,
 ) -> Agent:
-    """Make the deployed agent match a spec. `force` discards unfinished edits in its draft.
+    """Make the deployed agent match a spec. Writes nothing if it does already.
 
     ```python
     agent = apply_agent(cargo, AgentSpec(name="Account scorer", model="gpt-6-luna"))
     ```
+
+    Args:
+        spec: An `AgentSpec`, or the path of its YAML file.
+        force: Whether to discard unfinished edits in the agent's draft. Without it, they are an error.
+        settle: Seconds to look for the result of a request that got no reply, before it is sent again.
+        index_timeout: Seconds to wait for Cargo to index new knowledge files.
     """
     return await agents.apply_agent(
         client,
@@ -129,11 +156,17 @@ async def rollback_agent(
     force: bool = False,
     settle: float = SETTLE,
 ) -> Agent:
-    """Restore an earlier release with its knowledge: the version or uuid `to`, or else the last one.
+    """Restore an earlier release with its knowledge.
 
     ```python
     rollback_agent(cargo, "Account scorer", to="1.0.3")
     ```
+
+    Args:
+        agent: The agent's name, its uuid or an `Agent`.
+        to: A release, or its version or uuid. Without it, the release before the live one.
+        force: Whether to discard unfinished edits in the agent's draft. Without it, they are an error.
+        settle: Seconds to look for the result of a request that got no reply, before it is sent again.
     """
     return await agents.rollback_agent(client, agent, to, force=force, settle=settle, on_event=report)
 

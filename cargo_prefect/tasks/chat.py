@@ -47,6 +47,17 @@ async def send_message(
     ```python
     handle = send_message(cargo, "Researcher", "What does Acme sell?")
     ```
+
+    Args:
+        agent: The agent's name, its uuid or an `Agent`.
+        text: The message.
+        chat: The `chat_uuid` of an earlier reply, to go on with that conversation. Without it, a new chat.
+        output_schema: A Pydantic model or a JSON Schema that the answer must fit, in place of the agent's.
+        idempotency_key: Calls with the same key and arguments share one message, even across flow runs.
+        overrides: Settings for this message alone, such as `model`, `system_prompt` or `temperature`.
+        harness: For a new chat with a coding agent, its harness: a slug, or a dict as in a spec.
+        settle: Seconds to look for the result of a request that got no reply, before it is sent again.
+        allow_heartbeat: Whether to open a chat with an agent that has a heartbeat, which goes on spending.
     """
     marker = ""
     unseen: dict[str, int] = {}
@@ -97,11 +108,16 @@ async def wait_for_reply(
     timeout: float = DEFAULT_TIMEOUT,
     output_schema: SchemaOf[AnswerT] | None = None,
 ) -> Reply[AnswerT]:
-    """Poll until the agent has answered. Pass the Pydantic model again to get `data` as an instance of it.
+    """Poll until the agent has answered.
 
     ```python
     print(wait_for_reply(cargo, handle, timeout=300).text)
     ```
+
+    Args:
+        handle: What `send_message` returned.
+        timeout: Seconds to wait. After that, `ReplyTimeoutError` is raised and the agent goes on answering.
+        output_schema: The message's Pydantic model, to get `data` as an instance of it.
     """
     async with task_scope(client) as scope:
         name = _track(scope, handle)
@@ -137,6 +153,18 @@ async def ask(
     ```python
     fit = ask(cargo, "Account scorer", "Score Acme", output_schema=Fit).data
     ```
+
+    Args:
+        agent: The agent's name, its uuid or an `Agent`.
+        text: The message.
+        chat: The `chat_uuid` of an earlier reply, to go on with that conversation. Without it, a new chat.
+        output_schema: A Pydantic model or a JSON Schema that the answer must fit, in place of the agent's.
+        idempotency_key: Calls with the same key and arguments share one message, even across flow runs.
+        overrides: Settings for this message alone, such as `model`, `system_prompt` or `temperature`.
+        harness: For a new chat with a coding agent, its harness: a slug, or a dict as in a spec.
+        settle: Seconds to look for the result of a request that got no reply, before it is sent again.
+        allow_heartbeat: Whether to open a chat with an agent that has a heartbeat, which goes on spending.
+        timeout: Seconds to wait. After that, `ReplyTimeoutError` is raised and the agent goes on answering.
     """
     handle = await send_message(
         client,

@@ -20,8 +20,8 @@ from cargo_prefect.batch.options import check_number
 from cargo_prefect.chat.heartbeat import HeartbeatResult, Monitor, MonitorAction, check_monitor_name
 from cargo_prefect.chat.wait import Reply
 from cargo_prefect.reporting import events
-from cargo_prefect.reporting.heartbeats import show_heartbeat
-from cargo_prefect.tasks.folders import Folder
+from cargo_prefect.reporting.heartbeats import headline, show_heartbeat
+from cargo_prefect.tasks.folders import ResultsFolder
 from cargo_prefect.tasks.payments import add_payments, payment
 from cargo_prefect.tasks.slots import holding_slots
 
@@ -41,11 +41,19 @@ async def watch_heartbeat(
 ) -> HeartbeatResult:
     """Collect the new replies of a monitor's chat, and start one with `prompt` if none is alive.
 
-    `to` is a folder for the replies. `action="stop"` deletes its chats, and holds until `action="start"`.
-
     ```python
     watch_heartbeat(cargo, "Monitor", "Watch Acme.", name="acme", is_finding=lambda r: "ALERT" in r.text)
     ```
+
+    Args:
+        agent: The name, uuid or `Agent` of an agent that has a heartbeat.
+        prompt: The first message of each new chat.
+        name: Names the monitor, in lowercase letters, digits, `-` and `_`. Runs with one name share a chat.
+        to: A folder, or its URL, in which each chat's replies are kept as JSON Lines.
+        is_finding: Says whether a reply deserves the event `cargo.heartbeat.finding`. If it returns a list
+            of dicts, the run's page shows each as a row.
+        action: `"watch"` collects. `"stop"` also deletes the monitor's chats, and holds until `"start"`.
+        settle: Seconds to look for the result of a request that got no reply, before it is sent again.
     """
     check_monitor_name(name)
     check_number("settle", settle, 0)
@@ -56,17 +64,19 @@ async def watch_heartbeat(
     if not isinstance(prompt, str) or not prompt.strip():
         raise InputError("The prompt must be text, and not blank.")
     if to is not None and action != "stop":  # Before spending; but nothing may stand in the way of a stop.
-        await asyncio.to_thread(Folder, to)
+        await asyncio.to_thread(ResultsFolder, to)
     variable = f"cargo-heartbeat-{name}-{(await client.get_workspace()).uuid[:8]}"
-    findings: set[str] = set()
+    findings: dict[str, object] = {}
 
     async def hand_over(chat: Chat, new: list[Reply], every: list[Reply]) -> None:
         if to is not None:  # The whole chat each time, so that a repeat adds no line.
             file = f"{name}-{chat.created_at:%Y-%m-%dT%H%M%S}-{chat.uuid[:8]}.jsonl"
             rows = [reply.model_dump(mode="json") for reply in every]
-            folder = await asyncio.to_thread(Folder, to)
+            folder = await asyncio.to_thread(ResultsFolder, to)
             await asyncio.to_thread(folder.write, file, Reply.model_fields, [*rows])
-        findings.update(reply.message_uuid for reply in new if _is_finding(is_finding, reply))
+        findings.update(
+            (reply.message_uuid, found) for reply in new if (found := _finding(is_finding, reply))
+        )
         await events.deliver(
             [
                 events.unique(
@@ -97,13 +107,14 @@ async def watch_heartbeat(
             what, replies = f"Replies collected from monitor {name}", monitor.result.replies
             await add_payments({reply.message_uuid: payment(what, reply.credits) for reply in replies})
             show_heartbeat(name, monitor.result, findings, agent if isinstance(agent, Agent) else None)
-    get_run_logger().info("%s", monitor.result.summary())
+    get_run_logger().info("%s", headline(monitor.result, findings))
     return monitor.result
 
 
-def _is_finding(judge: Callable[[Reply], object] | None, reply: Reply) -> bool:
+def _finding(judge: Callable[[Reply], object] | None, reply: Reply) -> object:
+    """What `judge` finds in a reply, or None."""
     try:
-        return bool(judge and not reply.error and judge(reply))
+        return (judge(reply) or None) if judge and not reply.error else None
     except Exception as error:  # Raising would leave the chat spending, with its cursor stuck at this reply.
         get_run_logger().warning("is_finding raised %s, so the reply counts as one.", type(error).__name__)
         return True

@@ -4,13 +4,14 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC
+from itertools import zip_longest
 from typing import Any
 
 from prefect import get_run_logger
 from prefect.client.schemas.objects import FlowRun
 
 from cargo_prefect.api.errors import InputError, near_matches
-from cargo_prefect.markup import paragraph, table
+from cargo_prefect.markup import first_rows, paragraph, readable
 from cargo_prefect.records import Prompt, Source
 from cargo_prefect.reporting.artifacts import Artifact, sample_size
 from cargo_prefect.reporting.events import emit
@@ -18,6 +19,7 @@ from cargo_prefect.tasks.folders import ResultsFolder
 from cargo_prefect.tasks.runs import local_attempts, read_parents
 
 _COLUMNS = ("key", "change", "field", "before", "after")
+_KINDS = ("changed", "new", "removed", "unanswered")
 _ANSWERS, _CHANGES = ".jsonl", ".changes.csv"
 
 
@@ -32,6 +34,10 @@ class RunHistory:
     run_batch(cargo, agent, path, prompt="Research {Domain}", job=history.job, to=history.output)
     history.report_changes(key="{Domain}", fields=["stage"])
     ```
+
+    Args:
+        folder: A path or URL that outlasts the run.
+        name: Starts the names of the jobs and files. Runs with one name are compared.
     """
 
     def __init__(self, folder: str | os.PathLike[str], name: str) -> None:
@@ -47,9 +53,16 @@ class RunHistory:
     def report_changes(
         self, *, key: str, fields: Sequence[str], column_prefix: str = "cargo_"
     ) -> list[dict[str, Any]]:
-        """Compare `fields` of each answer with the last one for the same `key`, a template like a prompt.
+        """Compare each answer with the last one for the same key, and write and show what changed.
 
-        Leave prose out of `fields`, since it differs every time. The order of a list does not count.
+        Args:
+            key: A template like a prompt, such as `"{Domain}"`, that tells the rows apart.
+            fields: The answer's fields to compare. Leave prose out, since it differs every time. The order
+                of a list does not count.
+            column_prefix: As it was given to `run_batch`.
+
+        Returns:
+            One dict for each change, with `key`, `change`, `field`, `before` and `after`.
         """
 
         def read(job: str) -> dict[str, Any]:
@@ -67,8 +80,8 @@ class RunHistory:
             older = read(job)
             before |= {name: older.get(name) for name in failed}
         changes = list(_compare(before, now, fields))
-        self._folder.write(f"{self.job}{_CHANGES}", _COLUMNS, [*changes])
-        self._show(changes, earlier[0] if earlier else None)
+        file = self._folder.write(f"{self.job}{_CHANGES}", _COLUMNS, [*changes])
+        self._show(changes, earlier[0] if earlier else None, file)
         return changes
 
     def _earlier_jobs(self) -> list[str]:
@@ -81,22 +94,30 @@ class RunHistory:
         ours = (job for job in jobs if job.rsplit(".", 3)[0] == self._name and f"{job}{_ANSWERS}" in names)
         return sorted((job for job in ours if job < self.job), reverse=True)
 
-    def _show(self, changes: list[dict[str, Any]], since: str | None) -> None:
+    def _show(self, changes: list[dict[str, Any]], since: str | None, file: str) -> None:
         rows = Counter(change for _, change in {(row["key"], row["change"]) for row in changes})
-        counts = {change: rows[change] for change in ("changed", "new", "removed", "unanswered")}
+        counts = {change: rows[change] for change in _KINDS}
         when = f"Since {since.rsplit('.', 3)[1][:10]}" if since else "First run"
         headline = (
             f"{when}: {', '.join(f'{n:,} {change}' for change, n in counts.items() if n) or 'no changes'}."
         )
-        get_run_logger().info("%s", headline)
+        get_run_logger().info("%s Wrote %s.", headline, file)
         emit("changes.reported", "history", self._name, job=self.job, since=since, **counts)
 
         def render() -> tuple[str, str]:
-            first = sorted(changes, key=lambda row: row["change"] != "changed")[: 5 * sample_size()]
-            cells = [list(row.values()) for row in first]
-            return headline, table([name.capitalize() for name in _COLUMNS], cells) or paragraph(headline)
+            most = 5 * sample_size()
+            cells = [list(map(readable, row.values())) for row in _every_kind_first(changes, most)]
+            shown = first_rows([name.capitalize() for name in _COLUMNS], cells, most, file)
+            return headline, shown or paragraph(headline)
 
         Artifact(self._name, "changes").show(render)
+
+
+def _every_kind_first(changes: list[dict[str, Any]], most: int) -> list[dict[str, Any]]:
+    """The changes, led by `most` that are taken from each kind in turn, so that no kind is crowded out."""
+    by_kind = ([row for row in changes if row["change"] == kind] for kind in _KINDS)
+    in_turn = [row for turn in zip_longest(*by_kind) for row in turn if row]
+    return sorted(in_turn[:most], key=lambda row: _KINDS.index(row["change"])) + in_turn[most:]
 
 
 def _answers(path: str, key: Prompt, prefix: str) -> dict[str, Any]:

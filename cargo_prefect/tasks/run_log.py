@@ -1,11 +1,14 @@
-"""Sending what the core logs to the log of the Prefect run that it is working for."""
+"""A Prefect run's log: adding what the core logs, and leaving out noise about our tasks and errors."""
 
 import logging
 
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 
+from cargo_prefect.api.errors import CargoError
 from cargo_prefect.api.request_log import logger
+
+_ENGINES = ("task_engine", "flow_engine", "engine")
 
 
 class _RunLogHandler(APILogHandler):
@@ -23,3 +26,27 @@ _handler = _RunLogHandler()
 def log_to_runs() -> None:
     """Show the package's log in the Prefect UI, as well as on the console. A repeat changes nothing."""
     logger.addHandler(_handler)
+
+
+def _is_not_our_traceback(record: logging.LogRecord) -> bool:
+    """Drop the traceback that Prefect logs for one of our errors, at each level that it passes.
+
+    The error says what to do, and Prefect logs it again with the run's final state. The traceback stays at
+    the level DEBUG, for an error that has a cause, and in what users log themselves.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    is_ours = isinstance(error, CargoError) and error.__cause__ is None and record.module in _ENGINES
+    return not is_ours or logging.getLogger(record.name).isEnabledFor(logging.DEBUG)
+
+
+def _keep_from_api_outside_flows(record: logging.LogRecord) -> bool:
+    """Keep a record of one of our tasks on the console if it has no flow run, or Prefect would warn."""
+    task = TaskRunContext.get()
+    if task and not task.task_run.flow_run_id and task.task.fn.__module__.startswith("cargo_prefect."):
+        record.send_to_api = False
+    return True
+
+
+logging.getLogger("prefect.task_runs").addFilter(_keep_from_api_outside_flows)
+for _name in ("prefect.task_runs", "prefect.flow_runs", "prefect.engine"):
+    logging.getLogger(_name).addFilter(_is_not_our_traceback)

@@ -32,13 +32,15 @@ async def start_batch(
 ) -> Batch:
     """Run an agent, tool or connector `action` over `records`, once however often the task is retried.
 
-    `action` is `{"tool_uuid": …}`, `{"agent_uuid": …}` or `{"integration_slug": …, "action_slug": …}`.
-    Cargo would drop its `config`, so those inputs are copied into each record that lacks them.
-    If the reply is lost, the batch is looked for during `settle` seconds before it is sent again.
-
     ```python
     batch = start_batch(cargo, {"tool_uuid": tool}, [{"domain": "acme.example"}])
     ```
+
+    Args:
+        action: `{"tool_uuid": …}`, `{"agent_uuid": …}` or `{"integration_slug": …, "action_slug": …}`.
+            Cargo would drop its `config`, so those inputs are copied into each record that lacks them.
+        records: The action's inputs, one dict for each run.
+        settle: Seconds to look for the result of a request that got no reply, before it is sent again.
     """
     check_number("settle", settle, 0)
     rows = [dict(record) for record in records]
@@ -79,11 +81,15 @@ async def start_batch(
 
 
 async def wait_for_batch(client: CargoClient, uuid: str, *, timeout: float = 3600) -> Batch:
-    """Poll until the batch has ended. After `timeout` seconds this raises, and the batch goes on running.
+    """Poll until the batch has ended.
 
     ```python
     batch = wait_for_batch(cargo, batch.uuid)
     ```
+
+    Args:
+        uuid: The batch's.
+        timeout: Seconds to wait. After that this raises, and the batch goes on running.
     """
     async with task_scope(client) as scope:
         name = _track(scope, uuid)

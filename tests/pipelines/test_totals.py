@@ -1,15 +1,21 @@
 """What a flow run says that it paid is what Cargo billed."""
 
+import contextlib
 import uuid
 
 import pytest
 from prefect import flow
+from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 
 from cargo_prefect import AgentSpec, tasks
-from cargo_prefect.reporting import spending
-from tests.pipelines.helpers import post, until
-from tests.tasks.helpers import RECORDS, fails_once, scorer_action
+from cargo_prefect.emulator import Answer
+from cargo_prefect.reporting import batches, spending
+from cargo_prefect.tasks import approval, watch
+from flows.classification import classification
+from tests.pipelines.helpers import BLOCK, artifacts, events, post, until, write_leads
+from tests.support import companies
+from tests.tasks.helpers import BATCH, RECORDS, cancel, fails_once, scorer_action
 
 
 def shown_total(run):
@@ -58,3 +64,99 @@ def test_an_answer_that_an_earlier_flow_run_paid_for_is_free(cargo, cargo_emulat
     assert cargo_emulator.spent() == pytest.approx(2)
     until(lambda: "has paid 2 credits." in shown_total(first))
     until(lambda: "has paid 0 credits." in shown_total(second))
+
+
+def classify(tmp_path, rows, pipeline=classification, **options):
+    """Run the nightly flow on a new job. Returns its state, its run's id and the job."""
+    leads, job = write_leads(tmp_path / "leads.csv", range(rows)), str(uuid.uuid4())
+    state = pipeline(leads, str(tmp_path), credentials=BLOCK, job=job, return_state=True, **options)
+    return state, state.state_details.flow_run_id, job
+
+
+def test_a_night_whose_rows_are_all_in_the_sample_shows_them_and_the_gate(
+    cargo, cargo_emulator, tmp_path, caplog
+):
+    cargo_emulator.configure(credits_per_answer=0.25)
+    _, run, job = classify(tmp_path, 15)
+
+    assert cargo_emulator.spent() == 4.75
+    assert "has paid 4.75 credits." in shown_total(run)
+    shown = artifacts(run)
+    assert "15 answered, 0 failed, 3.75 credits." in shown["summary"]["description"]
+    assert "3.75 credits" in shown["progress"]["description"]
+    assert f"Output: {tmp_path}/classified.csv" in shown["summary"]["data"]
+    assert (
+        "Sent 15 (15 by an estimate or an earlier try), reused 0, 3.75 credits. "
+        f"Wrote {tmp_path}/classified.csv. In all, this flow run has paid 4.75 credits."
+    ) in caplog.text
+    [payload] = [event["payload"] for event in events("cargo.batch", f"cargo.job.{job}")]
+    assert [payload[name] for name in ("sent", "reused", "credits", "flow_run_credits")] == [
+        15,
+        0,
+        3.75,
+        4.75,
+    ]
+
+
+def test_the_sample_counts_towards_the_approval(cargo, cargo_emulator, tmp_path, monkeypatch):
+    cargo_emulator.configure(credits_per_answer=0.25)
+    forms = []
+    monkeypatch.setattr(approval, "pause_flow_run", lambda wait_for_input, **_: forms.append(wait_for_input))
+    state, _, job = classify(tmp_path, 50, approve_above=10)
+
+    assert (state.is_cancelled(), cargo_emulator.spent()) == (True, 6)
+    assert "30 leads were not sent. The sample cost 5 credits" in state.message
+    for fact in (
+        f"Job {job} would cost this run about 12.5 credits",
+        "Lead classifier",
+        "nobody decides by 20",
+    ):
+        assert fact in forms[0]._description
+
+
+def test_a_sample_that_fails_ends_the_run_with_its_cause(cargo, cargo_emulator, tmp_path):
+    cargo_emulator.configure(
+        responder=lambda q: Answer(error="Overloaded.") if q.prompt.endswith("Hello") else None
+    )
+    state, run, _ = classify(tmp_path, 50)
+
+    assert "All 20 rows of the estimate's sample failed" in state.message
+    assert "cause: Overloaded. Mend that, then run again with retry_failed." in state.message
+    assert "<td>20</td><td>Overloaded.</td>" in artifacts(run)["summary"]["data"]
+
+
+def test_a_retry_of_a_capped_run_fails_at_once_with_what_was_paid(cargo, cargo_emulator, tmp_path):
+    cargo_emulator.configure(credits_per_answer=0.25)
+    state, run, _ = classify(tmp_path, 40, classification.with_options(retries=1), max_credits=8)
+
+    assert cargo_emulator.spent() == 9
+    assert "Start a new run to go on" in state.message
+    assert "has paid 8 credits on the job" in state.message
+    assert "has paid 9 credits." in shown_total(run)
+
+
+def test_a_long_run_logs_its_progress_and_a_cancelled_one_is_summed_up(
+    cargo, cargo_emulator, monkeypatch, caplog
+):
+    monkeypatch.setattr(batches, "_FIRST_LOG_SECONDS", 0)
+    monkeypatch.setattr(watch, "POLL_SECONDS", 0.2)
+    cargo_emulator.add_agent("Scorer")
+    latencies = iter([0] * 4)
+    cargo_emulator.configure(credits_per_answer=1, responder=lambda q: Answer(latency=next(latencies, 3600)))
+    runs = []
+
+    @flow
+    def pipeline():
+        runs.append(flow_run.id)
+        work = tasks.run_batch.submit(cargo, "Scorer", companies(9), concurrency=2, **BATCH)
+        until(lambda: len(cargo_emulator.ledger()) == 6)
+        cancel(flow_run.id)
+        work.wait()
+
+    with contextlib.suppress(Abort):
+        pipeline(return_state=True)
+    assert "Job 'scores': 0 of 9 rows, 0 failed, 0 credits" in caplog.text
+    summary = until(lambda: artifacts(runs[0]).get("summary"))
+    assert (
+        "Cancelled. 4 of 9 rows done, 4 credits, plus 2 messages of unknown cost." in summary["description"]
+    )

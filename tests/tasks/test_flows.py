@@ -258,4 +258,4 @@ def test_every_task_is_a_real_uncached_task_with_an_async_twin():
         )
         assert inspect.signature(sync.fn) == inspect.signature(twin.fn)
         assert next(iter(inspect.signature(sync.fn).parameters)) == "cargo"
-    assert [getattr(cargo_prefect, name).__name__ for name in cargo_prefect.__all__] == cargo_prefect.__all__
+    assert [name for name in cargo_prefect.__all__ if not hasattr(cargo_prefect, name)] == []

@@ -87,7 +87,7 @@ class Database:
                 raise InputError(
                     "`journal` must be a path, a PostgreSQL URL, or a Secret block that holds one."
                 )
-        url = _url(os.fspath(location or default_location()))
+        url = _url(os.fspath(location or default_location()).strip("\r\n"))
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.label = url.database if self.is_sqlite else f"{url.host or 'localhost'}/{url.database}"
         if self.is_sqlite and not create and not os.path.exists(str(url.database)):
