@@ -52,15 +52,19 @@ _ADVICE = "Run `cargo-prefect doctor --spend` to check your workspace."
 
 
 class HeartbeatResult(BaseModel):
-    """What one look at a monitor found and did."""
+    """What one look at a monitor found and did.
+
+    Attributes:
+        replies: The replies that no earlier run collected, oldest first. Failed ones have an `error`.
+        chat_uuid: The live chat, or None while the monitor is stopped.
+        started: Whether this look started a new chat.
+        ended: The chats that were deleted, and why.
+    """
 
     replies: list[Reply] = []
-    """Those that no earlier run collected, oldest first. Failed ones have an `error`."""
     chat_uuid: str | None = None
-    """The live chat. None while the monitor is stopped."""
     started: bool = False
     ended: dict[str, Ending] = {}
-    """The chats that were deleted, and why."""
 
     def summary(self) -> str:
         state = "Stopped" if self.chat_uuid is None else "Started a chat" if self.started else "Running"

@@ -252,6 +252,11 @@ class EmulatorProcess(Controls):
             self._child = None
 
     def configure(self, **changes: Unpack[Changes]) -> None:
+        """Changes options while the emulator runs.
+
+        Args:
+            **changes: As for `Emulator.configure`, but a responder cannot be given.
+        """
         if "responder" in changes:
             raise TypeError("A responder runs in this process: use Emulator, not EmulatorProcess.")
         super().configure(**changes)
