@@ -9,17 +9,18 @@ from itertools import chain, islice
 from typing import Any
 
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.batch.caller import on_callers_thread
 from cargo_prefect.batch.keys import keyer
 from cargo_prefect.batch.rows import EarlierRows
 from cargo_prefect.batch.selection import Selection
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt, Source
+from cargo_prefect.records.pages import PAGE_BYTES, in_pages, size_of
 
 Row = dict[str, Any]
 Page = tuple[list[bytes], list[str]]
 
 _PAGE_ROWS = 2000
-_PAGE_CHARACTERS = 4_000_000
 # How much is sorted in memory at once.
 _SHUFFLED_ROWS, _SHUFFLED_CHARACTERS = 50_000, 16_000_000
 
@@ -40,6 +41,8 @@ class Intake:
     """The rows that are not skipped."""
     total_skipped: int = 0
     characters: int = 0
+    is_from_excel: bool = False
+    """Whether the chain began with a workbook, or with a file that has a byte-order mark."""
     has_other_spellings: bool = False
     """Whether a template's prompt has a cell that is not in its standard spelling."""
 
@@ -75,8 +78,7 @@ class Intake:
         shuffled: Spool[Page] = Spool()
         for number in range(count):
             items = sorted(chain.from_iterable(parts.pages(slice(number, None, count))))
-            for start in range(0, len(items), _PAGE_ROWS):
-                chunk = items[start : start + _PAGE_ROWS]
+            for chunk in in_pages(items, lambda item: len(item[1]), _PAGE_ROWS):
                 shuffled.append(([key for key, _ in chunk], [prompt for _, prompt in chunk]))
         return shuffled
 
@@ -86,15 +88,23 @@ def read_input(
 ) -> Intake:
     intake = Intake(salt)
     with contextlib.closing(iter(source)) as records:  # It may hold a database's cursor.
-        _read_pages(intake, islice(records, limit), source.describe, prompt, selection)
+        first = islice(records, limit)
+        _read_pages(
+            intake,
+            on_callers_thread(first) if source.is_iterator else first,
+            source.describe,
+            prompt,
+            selection,
+        )
     if not (intake.total or intake.total_skipped) and limit != 0:
         source.refuse_if_blank()
-    intake.columns = source.columns
+    intake.columns, intake.is_from_excel = source.columns, source.is_from_excel
     prompt.check(intake.columns)
     if function := prompt.function:  # Only now, so that a function which keeps state gives the same prompts.
         for _, texts, rows in intake.pages():
             for row, text in zip(rows, texts, strict=True):
                 function.study(row, text)
+                prompt.check_cells(row)
                 if len(row) < len(intake.columns):
                     intake.sparse_columns.update(intake.columns - row.keys())
     return intake
@@ -112,7 +122,7 @@ def _read_pages(
         rows: list[Row] = []
         prompts: list[str] = []
         skipped: list[tuple[int, Row, str | None]] = []
-        size = 0
+        size = characters = 0
         for where, row in records:
             try:
                 if not selection.takes_all and (skip := selection.skip(row)):
@@ -120,10 +130,11 @@ def _read_pages(
                 else:
                     prompts.append(text := prompt.render(row))
                     rows.append(row)
-                    size += len(text)
+                    characters += len(text)
             except InputError as error:
                 raise InputError(f"At {describe(where)}: {error}") from error.__cause__
-            if size > _PAGE_CHARACTERS or len(rows) + len(skipped) == _PAGE_ROWS:
+            size += size_of(row.values())
+            if size + characters > PAGE_BYTES or len(rows) + len(skipped) == _PAGE_ROWS:
                 break
         if not (rows or skipped):
             break
@@ -137,4 +148,4 @@ def _read_pages(
             raise InputError(f"A record holds a value that is not plain data: {error}") from None
         intake.total += len(rows)
         intake.total_skipped += len(skipped)
-        intake.characters += size
+        intake.characters += characters

@@ -72,6 +72,7 @@ def join_answers(
     paid_for = totals.paid_for + len(totals.tried) - len(join.tried)
     result.causes = dict(join.causes.most_common(_CAUSES))
     result.reused, result.asked_again = max(0, join.served - paid_for), sum(join.asked_again.values())
+    rows.is_from_excel = intake.is_from_excel
     result._rows = rows
     return paid_for
 

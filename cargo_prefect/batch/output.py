@@ -16,6 +16,7 @@ from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.rows import Repeatable
 from cargo_prefect.records import Output, Records, Table, TableOutput, names
 from cargo_prefect.records.cells import Row, as_text, standard_spelling
+from cargo_prefect.records.storage import cause_of
 
 _ANSWERS_ARE_KEPT = "The answers are kept; run the job again."
 
@@ -111,7 +112,7 @@ class _File(Destination):
         try:
             result.write_to(output)
         except Exception as error:  # Each of fsspec's stores has its own, and they can quote a signed URL.
-            cause = getattr(error, "strerror", None) or type(error).__name__
+            cause = cause_of(error)
             result.stopped = "error"
             return f"The output could not be written ({cause}). {_ANSWERS_ARE_KEPT}"
         result.output = output.label

@@ -123,9 +123,9 @@ class BatchResult(BaseModel, Generic[AnswerT]):
 
     def write_to(self, output: Output, *statuses: Status) -> None:
         read = self.rows if output.nested else self._flat_rows
-        output.write(
-            self.stored_rows().layout.names(nested=output.nested), Repeatable(lambda: read(*statuses))
-        )
+        rows = self.stored_rows()
+        columns = rows.layout.columns(nested=output.nested)
+        output.write(columns, Repeatable(lambda: read(*statuses)), for_excel=rows.is_from_excel)
 
     def stored_rows(self) -> ResultRows:
         if self._rows is None:

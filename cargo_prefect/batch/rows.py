@@ -22,6 +22,8 @@ class ResultRows:
     pages: Spool[list[Row]] = field(default_factory=Spool)
     texts: Spool[list[str | None]] = field(default_factory=Spool)
     """Where the schema is a model, each answer as the agent wrote it."""
+    is_from_excel: bool = False
+    """Whether a CSV output needs a byte-order mark."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Neither the rows nor a database's password may go with a stored copy, which has None instead."""
@@ -59,8 +61,10 @@ class Repeatable:
 class EarlierRows:
     """A result's rows as an input, with the methods of a `Source`."""
 
+    is_iterator = False
+
     def __init__(self, rows: ResultRows) -> None:
-        self._rows = rows
+        self._rows, self.is_from_excel = rows, rows.is_from_excel
         self.columns = rows.layout.names(nested=False)
 
     def __iter__(self) -> Generator[tuple[int, Row]]:

@@ -16,6 +16,7 @@ from json.encoder import encode_basestring
 from typing import Any, Self
 
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.records.sheet_cells import Formatted
 
 MAX_RECORD_SIZE = 1_000_000
 """The most characters in one record, and in one prompt."""
@@ -57,6 +58,8 @@ def plain(value: Any, depth: int = 0) -> Any:
         return value
     if kind is float:
         return value if value == value else None
+    if isinstance(value, Formatted):
+        return value.exported
     if depth > MAX_DEPTH:
         raise InputError(TOO_DEEP)
     if isinstance(value, Mapping):
@@ -137,6 +140,11 @@ def as_text(value: Any) -> str:
     return str(value) if isinstance(value, timedelta) else as_text(value)
 
 
+def as_shown(value: Any) -> str:
+    """The cell's text in a prompt, where a sheet's number has its format."""
+    return repr(value) if isinstance(value, Formatted) else as_text(value)
+
+
 def as_json(value: Any, depth: int = 0) -> str:
     """Write a value as JSON.
 
@@ -174,7 +182,7 @@ def standard_spelling(value: Any) -> Any:
     """The cell with line feeds for its line ends, or `2` for `2.0`. These vary between programs."""
     if isinstance(value, str):
         return value[:-2] if _WHOLE_NUMBER.fullmatch(value) else with_line_feeds(value)
-    if isinstance(value, float | Decimal):
+    if isinstance(value, float | Decimal) and not isinstance(value, Formatted):
         return int(value) if _WHOLE_NUMBER.fullmatch(as_text(value)) else value
     if isinstance(value, dict):
         return {key: standard_spelling(item) for key, item in value.items()}

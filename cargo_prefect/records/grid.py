@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, dropwhile, islice
 from typing import Any
 
-from cargo_prefect.records import names
+from cargo_prefect.records import limits, names
 from cargo_prefect.records.cells import as_text
 from cargo_prefect.records.reader import Numbered, Reading
+from cargo_prefect.records.sheet_cells import Unusable
 
 SAMPLE_ROWS = 50
 Cells = list[Any]
+Rows = Iterator[tuple[int, Cells]]
+"""Each with its line or row number."""
 
 
 def labels(cells: Cells) -> list[str]:
@@ -61,16 +64,20 @@ def _indent(row: list[str]) -> int:
     return next(index for index, cell in enumerate(row) if cell)
 
 
-def first_rows(rows: Iterator[tuple[int, Cells]]) -> list[tuple[int, Cells]]:
+def first_rows(rows: Rows) -> list[tuple[int, Cells]]:
     return list(islice(dropwhile(lambda row: not any(labels(row[1])), rows), SAMPLE_ROWS))
 
 
-def records(rows: Iterator[tuple[int, Cells]], reading: Reading) -> Numbered:
+def records(rows: Rows, reading: Reading) -> Numbered:
     sample = first_rows(rows)
     found = find_header([labels(cells) for _, cells in sample], reading.fields)
     if found is None:
         return
     header, body = labels(sample[found][1]), sample[found + 1 :]
+    if len(header) > limits.MAX_COLUMNS:
+        raise reading.error(
+            sample[found][0], f"the header is over the limit of {limits.MAX_COLUMNS:,} columns"
+        )
     names.refuse_duplicates(header, reading.describe(sample[found][0]))
     reading.columns = [name for name in header if name]
     names.require(reading.fields, reading.columns, reading.name)
@@ -84,7 +91,7 @@ def records(rows: Iterator[tuple[int, Cells]], reading: Reading) -> Numbered:
 
     for where, cells in chain(body, rows):
         first = cells[0] if cells else ""
-        if type(first) is str and not first.strip() and not any(labels(cells)):
+        if isinstance(first, str) and not first.strip() and _is_blank(cells):
             continue
         if len(cells) < width:
             cells += [""] * (width - len(cells))
@@ -103,6 +110,10 @@ def records(rows: Iterator[tuple[int, Cells]], reading: Reading) -> Numbered:
             else:
                 del row[key]
         yield where, row
+
+
+def _is_blank(cells: Cells) -> bool:
+    return not any(labels(cells)) and Unusable not in map(type, cells)
 
 
 def _spare_name(position: int, header: list[str]) -> str:

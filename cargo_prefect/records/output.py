@@ -1,24 +1,21 @@
 """Where a run's results go."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records import write_xlsx
+from cargo_prefect.records.parts import would_read
+from cargo_prefect.records.sink import Column, Rows
 from cargo_prefect.records.source import Records, Source
 from cargo_prefect.records.storage import DataFile, import_extra
 from cargo_prefect.records.write_parquet import write_parquet
-from cargo_prefect.records.write_text import write_csv, write_json_lines, write_tsv
+from cargo_prefect.records.write_text import write_csv, write_json_lines
 
-_WRITERS = {
-    ".csv": write_csv,
-    ".tsv": write_tsv,
-    ".jsonl": write_json_lines,
-    ".ndjson": write_json_lines,
-    ".parquet": write_parquet,
-    ".xlsx": write_xlsx.write_xlsx,
-}
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_NESTED = (".jsonl", ".ndjson")
+_SUFFIXES = (*_SEPARATORS, *_NESTED, ".parquet", ".xlsx")
 _EXTRAS = {".parquet": ("pyarrow.parquet", "parquet"), ".xlsx": ("xlsxwriter", "xlsx")}
 
 
@@ -29,15 +26,27 @@ class Output:
         if not isinstance(to, str | os.PathLike):
             raise InputError(f"`to` must be a path or a URL, not {type(to).__name__}.")
         file = self._file = DataFile(to)
-        file.require_suffix(_WRITERS, "write")
+        if file.is_folder():
+            raise InputError(f"Cannot write {file.label}: it is a directory, not a file.")
+        if file.suffix not in _SUFFIXES:
+            raise InputError(
+                f"Cannot write {file.label}: its extension picks the format, "
+                f"and must be one of {', '.join(_SUFFIXES)}."
+            )
         if file.suffix in _EXTRAS:
             import_extra(*_EXTRAS[file.suffix])
-        if isinstance(source, str | os.PathLike) and file.is_same(DataFile(source)):
-            raise InputError(f"Cannot write {file.label}: it is the input. Choose another output file.")
+        if isinstance(source, str | os.PathLike):
+            if file.is_same(origin := DataFile(source)):
+                raise InputError(f"Cannot write {file.label}: it is the input. Choose another output file.")
+            if would_read(origin, file):
+                raise InputError(
+                    f"Cannot write {file.label}: the next run would read it as a part of the input. "
+                    "Write it to another folder."
+                )
         file.probe()
         self._location = to
         self.label = file.label
-        self.nested: bool = _WRITERS[file.suffix] is write_json_lines
+        self.nested: bool = file.suffix in _NESTED
 
     def check(self, rows: int, columns: list[str]) -> None:
         """Refuse a result that the format cannot hold."""
@@ -54,9 +63,22 @@ class Output:
     def present_rows(self) -> Iterator[dict[str, Any]]:
         """The rows that writing would replace."""
         if self._file.exists():
-            yield from (row for _, row in Source(self._location))
+            yield from (row for _, row in Source(self._location, quoted=True, sheet=write_xlsx.SHEET))
 
-    def write(self, columns: list[str], rows: Iterable[Mapping[str, Any]]) -> None:
-        """Replace the file in one step, or leave it as it was. `rows` may be iterated twice."""
+    def write(self, columns: Iterable[str | Column], rows: Rows, *, for_excel: bool = False) -> None:
+        """Replace the file in one step, or leave it as it was. `rows` may be iterated twice.
+
+        Args:
+            for_excel: Begin CSV or TSV with a byte-order mark, without which Excel garbles accents.
+        """
+        described = [Column(each) if isinstance(each, str) else each for each in columns]
+        names, suffix = [column.name for column in described], self._file.suffix
         with self._file.replacing() as draft:
-            _WRITERS[self._file.suffix](draft, columns, rows)
+            if suffix in _SEPARATORS:
+                write_csv(draft, names, rows, _SEPARATORS[suffix], has_bom=for_excel)
+            elif suffix == ".parquet":
+                write_parquet(draft, described, rows)
+            elif suffix == ".xlsx":
+                write_xlsx.write_xlsx(draft, names, rows)
+            else:
+                write_json_lines(draft, names, rows)

@@ -8,12 +8,13 @@ from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.records import names
 from cargo_prefect.records.cells import (
     MAX_RECORD_SIZE,
-    as_text,
+    as_shown,
     is_unicode,
     standard_spelling,
     with_line_feeds,
 )
 from cargo_prefect.records.prompt_function import PromptFunction
+from cargo_prefect.records.sheet_cells import Formatted, Unusable, as_stored
 
 _TOKEN = re.compile(
     r"""
@@ -54,7 +55,7 @@ class Prompt:
 
     def render(self, row: Mapping[str, Any]) -> str:
         if self.function is None:
-            text = self._format % tuple([c if type(c) is str else as_text(c) for c in self._cells(row)])
+            text = self._format % tuple([c if type(c) is str else _text_of(c) for c in self._cells(row)])
         else:
             text = self.function.render(row)
         if not text or text.isspace():
@@ -72,12 +73,28 @@ class Prompt:
         if not (".0" in text or "\r" in text or "\\r" in text):
             return text
         if self.function is None:
-            text = self._format % tuple([as_text(standard_spelling(cell)) for cell in self._cells(row)])
+            text = self._format % tuple([as_shown(standard_spelling(cell)) for cell in self._cells(row)])
         else:
             # A function may tell the spellings apart, and they are then different questions.
             other = self.function.try_render(standard_spelling(dict(row))) or text
             text = other if _SPELLING.sub("", other) == _SPELLING.sub("", text) else text
         return with_line_feeds(text)
+
+    def check_cells(self, row: Mapping[str, Any]) -> None:
+        """Refuse a row in which a column that a function depends on cannot be used."""
+        for column in self.columns:
+            _text_of(row.get(column))
+
+    def render_as_stored(self, row: Mapping[str, Any]) -> str | None:
+        """The prompt that a sheet's row had when its formats and links were not read, if it had one."""
+        if self.function:
+            return self.function.try_render(as_stored(row))
+        return self._format % tuple(map(as_shown, self._cells(as_stored(row))))
+
+    def formats_say_more(self, row: Mapping[str, Any]) -> bool:
+        """Whether a number format gives the row's prompt another meaning, as `15%` does."""
+        cells = (names.cell_in(row, column) for column in self.columns)
+        return any(isinstance(cell, Formatted) and cell.says_more for cell in cells)
 
     def is_renaming_of(self, other: "Prompt") -> bool:
         """Whether two templates are the same but for the names of their fields."""
@@ -117,6 +134,12 @@ class Prompt:
         if column is not None or not row:
             self._inexact.add(field)
         return names.cell_in(row, field) if column is None else row[column]
+
+
+def _text_of(cell: Any) -> str:
+    if type(cell) is Unusable:
+        raise InputError(cell.problem)
+    return as_shown(cell)
 
 
 def _parse(template: str) -> tuple[str, list[str]]:

@@ -11,6 +11,7 @@ from cargo_prefect.records import grid
 from cargo_prefect.records.cells import MAX_RECORD_SIZE, TOO_LARGE, is_unicode
 from cargo_prefect.records.reader import Numbered, Reading
 
+_IF_TEXT = "If quotes are only text in this file, set `quoted` to False"
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
 
 
@@ -21,7 +22,7 @@ def read_csv(path: str, reading: Reading) -> Numbered:
         yield from grid.records(_rows(file, reading), reading)
 
 
-def _rows(file: TextIO, reading: Reading) -> Iterator[tuple[int, grid.Cells]]:
+def _rows(file: TextIO, reading: Reading) -> grid.Rows:
     head = _head(file, reading)
     if head and (declared := _SEP_LINE.fullmatch(head[0])):
         separators, head[0] = declared[1], "\n"
@@ -32,6 +33,9 @@ def _rows(file: TextIO, reading: Reading) -> Iterator[tuple[int, grid.Cells]]:
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell) and any(header[1:])
 
     start, size = 1, 0
+    # Many programs never quote such files, so a cell that begins with a quote could swallow the next rows.
+    may_be_unquoted = reading.quoted is None and separator in "\t|"
+    widths: set[int] = set()
 
     def lines() -> Iterator[str]:
         nonlocal size
@@ -42,27 +46,40 @@ def _rows(file: TextIO, reading: Reading) -> Iterator[tuple[int, grid.Cells]]:
                 raise reading.error(start, TOO_LARGE + hint)
             if not is_unicode(line):
                 raise reading.error(parser.line_num + 1, reading.wrong_encoding)
+            if may_be_unquoted and line.strip():
+                widths.add(line.count(separator) + 1)
             yield line
 
     parser = csv.reader(
         lines(),
         delimiter=separator,
-        quotechar=None if reading.quoted is False else '"',
+        quotechar=_quote(reading),
         skipinitialspace=spaced,
         strict=True,
     )
     try:
         for cells in parser:
+            if parser.line_num > start and widths == {len(header)}:
+                raise reading.error(
+                    start,
+                    f"a quote joins it with the lines up to {parser.line_num}, each of which looks like a "
+                    "record. Set `quoted` to False if quotes are text in this file, or to True if not",
+                )
+            widths.clear()
             yield start, cells
             start, size = parser.line_num + 1, 0
     except csv.Error as error:
         if "end of data" in str(error):
-            raise reading.error(start, "a quote is opened and never closed") from None
+            raise reading.error(start, f"a quote is opened and never closed. {_IF_TEXT}") from None
         raise reading.error(
             start,
             f"a quote is not closed, or text follows its closing quote on line {parser.line_num}. "
-            'Inside a quoted cell, write a quote as ""',
+            f'Inside a quoted cell, write a quote as "". {_IF_TEXT}',
         ) from None
+
+
+def _quote(reading: Reading) -> str | None:
+    return None if reading.quoted is False else '"'
 
 
 def _head(file: TextIO, reading: Reading) -> list[str]:
@@ -84,7 +101,9 @@ def _sample(head: list[str], separator: str, reading: Reading) -> tuple[list[str
     """The header and the first records, as this separator would split them."""
     rows: list[list[str]] = []
     with suppress(csv.Error):
-        rows.extend(islice(csv.reader(head, delimiter=separator), grid.SAMPLE_ROWS))
+        rows.extend(
+            islice(csv.reader(head, delimiter=separator, quotechar=_quote(reading)), grid.SAMPLE_ROWS)
+        )
     found = grid.find_header([_unquoted(row) for row in rows], reading.fields)
     return ([], []) if found is None else (rows[found], [row for row in rows[found + 1 :] if row])
 

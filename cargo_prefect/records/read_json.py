@@ -131,7 +131,7 @@ class _Scanner:
         except InputError as error:
             raise self._reading.error(line, str(error)) from None
         self._advance(end)
-        self._reading.add_columns(row)
+        self._reading.add_columns(row, line)
         return line, row
 
     def _invalid(self, error: json.JSONDecodeError) -> InputError:

@@ -1,6 +1,6 @@
-"""Reads what already has types: mappings, pandas and Polars frames, Arrow streams and Parquet."""
+"""Reads what already has types: mappings, pandas and Polars frames, and Arrow streams."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,20 +10,33 @@ from cargo_prefect.records.cells import MAX_RECORD_SIZE, TOO_LARGE, Row, as_json
 from cargo_prefect.records.reader import Numbered, Reading
 from cargo_prefect.records.storage import import_extra
 
-_BATCH_ROWS = 1000
+BATCH_ROWS, BATCH_BYTES = 1000, 16_000_000
 
 
 def read_mappings(records: Iterable[Any], reading: Reading) -> Numbered:
     for number, record in enumerate(records, 1):
         if type(record) is not dict and not isinstance(record, Mapping):
-            raise reading.error(number, f"a record must be a mapping, not {type(record).__name__}")
+            record = _as_mapping(record, number, reading)
         if None in record:  # Where csv.DictReader puts a row's extra cells.
             raise reading.error(number, "a key is None, as when a row has too many cells")
         row = {key if type(key) is str else as_text(key): cell for key, cell in record.items()}
         if len(row) < len(record):
             raise reading.error(number, "two keys have the same text")
-        reading.add_columns(row)
+        reading.add_columns(row, number)
         yield number, _normalise(row, number, reading)
+
+
+def _as_mapping(record: Any, number: int, reading: Reading) -> Mapping[Any, Any]:
+    """A row that knows its columns' names: sqlite3's, SQLAlchemy's, or a named tuple."""
+    if hasattr(type(record), "_fields"):
+        keys, cells = list(record._fields), list(record)
+    elif hasattr(type(record), "keys"):
+        keys = list(record.keys())
+        cells = list(record) if isinstance(record, Sequence) else [record[key] for key in keys]
+    else:
+        raise reading.error(number, f"a record must be a mapping, not {type(record).__name__}")
+    names.refuse_duplicates(map(as_text, keys), reading.describe(number))
+    return dict(zip(keys, cells, strict=True))
 
 
 def is_frame(records: object) -> bool:
@@ -50,17 +63,6 @@ def _pandas_cells(column: Any) -> Iterable[Any]:
     return column.to_numpy() if str(column.dtype) == "float32" else column  # type: ignore[no-any-return]
 
 
-def read_parquet(path: str, reading: Reading) -> Numbered:
-    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
-    with open(path, "rb") as stream:
-        try:
-            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
-            yield from read_tuples(file.schema_arrow.names, _arrow_rows(arrow, batches), reading)
-        except (arrow.ArrowException, OSError, UnicodeError):
-            raise InputError(f"Cannot read {reading.name}: it is empty, damaged, or not Parquet.") from None
-
-
 def is_arrow(records: object) -> bool:
     """Whether to read the object as an Arrow stream. Frames are streams too, but need no pyarrow."""
     return hasattr(type(records), "__arrow_c_stream__") and not is_frame(records)
@@ -70,7 +72,7 @@ def read_arrow(records: Any, reading: Reading) -> Numbered:
     arrow = import_extra("pyarrow", "parquet", "An Arrow stream")
     try:
         with arrow.RecordBatchReader.from_stream(records) as batches:
-            yield from read_tuples(batches.schema.names, _arrow_rows(arrow, batches), reading)
+            yield from read_tuples(batches.schema.names, arrow_rows(arrow, batches), reading)
     except InputError:
         raise
     except Exception as error:  # Each producer has its own errors, and they can quote a record.
@@ -80,7 +82,7 @@ def read_arrow(records: Any, reading: Reading) -> Numbered:
         ) from None
 
 
-def _arrow_rows(arrow: Any, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+def arrow_rows(arrow: Any, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     def cells(column: Any) -> Any:
         if column.type == arrow.float32():  # Widening would turn 0.1 into 0.10000000149.
             column = column.cast(arrow.string()).cast(arrow.float64())
@@ -93,8 +95,9 @@ def _arrow_rows(arrow: Any, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]
             return column.cast(arrow.string()).to_pylist()
 
     for batch in batches:
-        for start in range(0, batch.num_rows, _BATCH_ROWS):
-            yield from zip(*map(cells, batch.slice(start, _BATCH_ROWS).columns), strict=True)
+        step = max(1, min(BATCH_ROWS, BATCH_BYTES * batch.num_rows // (batch.nbytes + 1)))
+        for start in range(0, batch.num_rows, step):
+            yield from zip(*map(cells, batch.slice(start, step).columns), strict=True)
 
 
 def read_tuples(header: Iterable[Any], rows: Iterable[Iterable[Any]], reading: Reading) -> Numbered:

@@ -4,11 +4,15 @@ import io
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from dataclasses import replace
+from typing import Any, Protocol, TypeAlias, get_args, runtime_checkable
 
 from cachetools import LRUCache
 
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.records import names
+from cargo_prefect.records.excel.read import read_excel
+from cargo_prefect.records.parts import Part, find_parts
 from cargo_prefect.records.read_csv import read_csv
 from cargo_prefect.records.read_json import read_json
 from cargo_prefect.records.read_objects import (
@@ -17,9 +21,8 @@ from cargo_prefect.records.read_objects import (
     read_arrow,
     read_frame,
     read_mappings,
-    read_parquet,
 )
-from cargo_prefect.records.read_xlsx import read_xlsx
+from cargo_prefect.records.read_parquet import read_parquet
 from cargo_prefect.records.reader import Links, Numbered, Reading
 from cargo_prefect.records.sql.table import Query, Table
 from cargo_prefect.records.storage import DataFile
@@ -52,8 +55,13 @@ _READERS: dict[str, Callable[[str, Reading], Numbered]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".parquet": read_parquet,
-    ".xlsx": read_xlsx,
+    ".xlsx": read_excel,
+    ".xlsm": read_excel,
+    ".xls": read_excel,
 }
+
+# A record's number holds its part's too, above these bits.
+_LINE_BITS = 40
 
 # The iterators that have been read, by id. Each is held, so that its id cannot pass to another.
 _used_iterators: LRUCache[int, object] = LRUCache(256)
@@ -82,18 +90,20 @@ class Source:
         self._reading = Reading(
             encoding=encoding, quoted=quoted, sheet=sheet, links=links, fields=tuple(fields)
         )
-        if self._file:
-            self._file.require_suffix(_READERS, "read")
-            self._reading.name, self._reading.suffix = self._file.name, self._file.suffix
-            if _READERS[self._file.suffix] in (read_csv, read_json):
-                self._reading.unit = "line"
-        elif not _has_header(records) and (
+        self._parts: list[Reading] = []
+        if not (self._file or _has_header(records)) and (
             isinstance(records, Mapping | bytes | io.IOBase) or not isinstance(records, Iterable)
         ):
             raise InputError(
                 "`records` must be a path, a URL, a Table, a Query, a frame or an iterable of mappings, "
                 f"not {type(records).__name__}."
             )
+        if not (quoted is None or isinstance(quoted, bool)):
+            raise InputError("`quoted` must be True or False.")
+        if not (sheet is None or isinstance(sheet, str)):
+            raise InputError("`sheet` must be a sheet's name, as text.")
+        if links not in (None, *get_args(Links)):
+            raise InputError(f"`links` must be 'text' or 'address', not {links!r}.")
         try:
             io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
         except LookupError:
@@ -102,8 +112,9 @@ class Source:
     def __iter__(self) -> Generator[tuple[int, dict[str, Any]], None, None]:
         """Read the records. Closing or dropping the generator releases the file or the connection."""
         if self._file:
-            with self._file.reading() as path:
-                yield from _READERS[self._file.suffix](path, self._reading)
+            self._parts = []
+            for part in find_parts(self._file):
+                yield from self._read_part(part)
         elif isinstance(self._records, Table | Query):
             from cargo_prefect.records.sql.read import read_sql
 
@@ -114,17 +125,55 @@ class Source:
             read = read_frame if is_frame(records) else read_arrow if is_arrow(records) else read_mappings
             yield from read(records, self._reading)
 
+    def _read_part(self, part: Part) -> Numbered:
+        read, first = _reader_of(part), len(self._parts) << _LINE_BITS
+        reading = replace(
+            self._reading,
+            name=part.name,
+            suffix=part.suffix,
+            unit="line" if read in (read_csv, read_json) else "row",
+            fields=tuple(field for field in self._reading.fields if not names.alike(field, part.partition)),
+        )
+        earlier = set(self.columns)
+        self._parts.append(reading)
+        with part.reading() as path:
+            if not (first or part.partition):
+                yield from read(path, reading)
+                return
+            for where, row in read(path, reading):
+                yield (
+                    first + where,
+                    row | {name: row.get(name, cell) for name, cell in part.partition.items()},
+                )
+        if earlier and reading.columns and earlier.isdisjoint(reading.columns):
+            raise InputError(
+                f"Cannot read {part.name}: it shares no column with earlier parts. Each needs a header."
+            )
+        reading.columns += part.partition if reading.columns else ()
+
+    @property
+    def is_from_excel(self) -> bool:
+        """Whether what was read is a workbook, or has a byte-order mark."""
+        return any(part.is_from_excel for part in self._parts)
+
+    @property
+    def is_iterator(self) -> bool:
+        """Whether the records come from the caller's own code, which may be tied to its thread."""
+        return not (self._file or isinstance(self._records, Sized) or _has_header(self._records))
+
     @property
     def columns(self) -> list[str]:
         """The column names, which are complete once iteration has ended."""
-        return list(self._reading.columns)
+        return list(dict.fromkeys(name for each in (self._reading, *self._parts) for name in each.columns))
 
     def refuse_if_blank(self) -> None:
         """Call this after finding no record. A header, or an empty list, says that there are none."""
-        if self.columns or self._reading.is_array or _has_header(self._records):
+        if self.columns or any(part.is_array for part in self._parts) or _has_header(self._records):
             return
         if self._file:
-            raise InputError(f"Cannot read {self._file.name}: the file is empty, as after a failed export.")
+            raise InputError(
+                f"Cannot read {self._parts[0].name}: the file is empty, as after a failed export."
+            )
         if not isinstance(self._records, Sized):
             raise InputError(
                 "`records` gave no records, as an iterator does once it has been read. "
@@ -132,7 +181,18 @@ class Source:
             )
 
     def describe(self, where: int) -> str:
-        return self._reading.describe(where)
+        """Such as "line 3 of accounts.csv", for the number that came with a record."""
+        part, line = divmod(where, 1 << _LINE_BITS)
+        return (self._parts[part] if self._parts else self._reading).describe(line)
+
+
+def _reader_of(part: Part) -> Callable[[str, Reading], Numbered]:
+    if part.suffix not in _READERS:
+        raise InputError(
+            f"Cannot read {part.file.label}: its extension picks the format, and must be one of "
+            f"{', '.join(_READERS)}, with or without .gz, .bz2 or .xz."
+        )
+    return _READERS[part.suffix]
 
 
 def _has_header(records: object) -> bool:

@@ -1,25 +1,29 @@
 """Writes Parquet in two passes: one to find a type that holds all of each column, and one to write."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime
 from decimal import Decimal
-from itertools import islice
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from cargo_prefect.records.cells import Number, as_text, encodable, tolerant
+from cargo_prefect.records.pages import in_pages, size_of
+from cargo_prefect.records.sink import Column, Rows
+from cargo_prefect.records.sql import schemas
 from cargo_prefect.records.storage import import_extra
-from cargo_prefect.records.write_text import Rows
 
 _BATCH_ROWS = 500
 _GROUP_BYTES = 16 << 20
+_KINDS = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
 _READY = frozenset({str, int, bool, type(None), Number, dict, list, date, bytes})
 
 
-def write_parquet(path: str, columns: list[str], rows: Rows) -> None:
+def write_parquet(path: str, described: list[Column], rows: Rows) -> None:
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
     if iter(rows) is rows:
         rows = list(rows)
-    surveys = [_Survey() for _ in columns]
+    columns, surveys = [each.name for each in described], [_Survey(each.schema) for each in described]
     for batch in _batches(columns, rows):
         for survey, cells in zip(surveys, batch, strict=True):
             survey.add(cells)
@@ -27,8 +31,15 @@ def write_parquet(path: str, columns: list[str], rows: Rows) -> None:
     schema = arrow.schema(zip(map(encodable, columns), types, strict=True))
 
     def array(cells: list[Any], kind: Any) -> Any:
+        if isinstance(kind, arrow.ListType):
+            lists = [cell if type(cell) is list else None for cell in cells]
+            ends = arrow.array(accumulate((len(each or ()) for each in lists), initial=0), arrow.int32())
+            items = array(_plain([item for each in lists for item in each or ()]), kind.value_type)
+            return arrow.ListArray.from_arrays(
+                ends, items, mask=arrow.array([each is None for each in lists])
+            )
         if kind != arrow.string():
-            return arrow.array(cells, kind)
+            return arrow.array([None if type(cell) is str else cell for cell in cells], kind)
         texts = [cell if cell is None or type(cell) is str else as_text(cell) for cell in cells]
         try:
             return arrow.array(texts, kind)
@@ -50,26 +61,43 @@ def write_parquet(path: str, columns: list[str], rows: Rows) -> None:
 def _batches(columns: list[str], rows: Rows) -> Iterator[list[list[Any]]]:
     """A few rows at a time, turned into columns of plain values."""
     remaining = (tuple(map(row.get, columns)) for row in rows)
-    while batch := list(islice(remaining, _BATCH_ROWS)):
-        yield [
-            list(cells)
-            if _READY.issuperset(map(type, cells))
-            else [cell if type(cell) in _READY else tolerant(cell) for cell in cells]
-            for cells in zip(*batch, strict=True)
-        ]
+    for batch in in_pages(remaining, size_of, _BATCH_ROWS):
+        yield [_plain(cells) for cells in zip(*batch, strict=True)]
+
+
+def _plain(cells: Sequence[Any]) -> list[Any]:
+    if _READY.issuperset(map(type, cells)):
+        return list(cells)
+    return [cell if type(cell) in _READY else tolerant(cell) for cell in cells]
 
 
 class _Survey:
-    """What one column holds. A mix that no Parquet type holds exactly is written as text."""
+    """What one column holds. A mix that no Parquet type holds exactly is written as text.
 
-    def __init__(self) -> None:
-        self._kinds: set[type] = set()
+    Empty text, which is what a sheet's blank cell gives, is null in a column of any other type.
+    """
+
+    def __init__(self, schema: schemas.Schema | None = None) -> None:
+        """A `schema` gives the column one type on every run, even one in which it has no values."""
+        declared = schemas.json_types(schema) - {"null"} if schema else set()
+        self._kinds: set[type] = {_KINDS[name] for name in declared if name in _KINDS}
+        self._item_schema = next(iter(schemas.item_schemas(schema or {})), None)
         self._zoned: set[bool] = set()
         self._largest = self._whole_digits = self._scale = 0
 
+    @cached_property
+    def _items(self) -> "_Survey":
+        return _Survey(self._item_schema)
+
     def add(self, cells: list[Any]) -> None:
         kinds = set(map(type, cells)) - {type(None)}
+        if str in kinds and str not in self._kinds and not any(type(cell) is str and cell for cell in cells):
+            kinds.remove(str)
         self._kinds |= kinds
+        if list in kinds:
+            items = _plain([item for cell in cells if type(cell) is list for item in cell])
+            self._items.add(items)
+            self._items._kinds |= {str} if "" in items else set()
         if int in kinds:
             self._largest = max(self._largest, *[abs(cell) for cell in cells if type(cell) is int])
         if datetime in kinds:
@@ -84,8 +112,17 @@ class _Survey:
                 else:  # Infinity.
                     self._kinds.add(str)
 
+    @property
+    def _is_uniform(self) -> bool:
+        """Whether the values are scalars of one kind. A list of anything else is exact only as JSON."""
+        return self._kinds.isdisjoint({dict, list}) and (
+            len(self._kinds) < 2 or self._kinds <= {int, float, Number}
+        )
+
     def arrow_type(self, arrow: Any) -> Any:
         kinds = self._kinds
+        if kinds == {list} and self._items._is_uniform:
+            return arrow.list_(self._items.arrow_type(arrow))
         if kinds == {int} and self._largest < 2**63:
             return arrow.int64()
         if kinds in ({float}, {int, float}) and self._largest <= 2**53:

@@ -2,12 +2,10 @@
 
 import csv
 import re
-from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
 from cargo_prefect.records.cells import as_json, as_text
-
-Rows = Iterable[Mapping[str, Any]]
+from cargo_prefect.records.sink import Rows
 
 # Spreadsheets skip leading white space, and some locales take the full-width signs too.
 _SIGNS = "=+-@＝＋－＠"
@@ -40,8 +38,9 @@ def write_json_lines(path: str, columns: list[str], rows: Rows) -> None:
             file.write(f"{line}\n")
 
 
-def write_csv(path: str, columns: list[str], rows: Rows, separator: str = ",") -> None:
+def write_csv(path: str, columns: list[str], rows: Rows, separator: str, *, has_bom: bool) -> None:
     with _open(path) as file:
+        file.write("\ufeff" * has_bom)
         writer = csv.writer(file, delimiter=separator)
         writer.writerow(map(_inert, columns))
         writer.writerows(
@@ -51,10 +50,6 @@ def write_csv(path: str, columns: list[str], rows: Rows, separator: str = ",") -
             ]
             for row in rows
         )
-
-
-def write_tsv(path: str, columns: list[str], rows: Rows) -> None:
-    write_csv(path, columns, rows, "\t")
 
 
 def _inert(cell: Any) -> str:

@@ -4,15 +4,19 @@ import math
 import tempfile
 from datetime import date, datetime
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records.cells import as_text, encodable, tolerant
+from cargo_prefect.records.sheet_cells import Formatted
+from cargo_prefect.records.sink import Rows
 from cargo_prefect.records.storage import import_extra
-from cargo_prefect.records.write_text import Rows
 
 MAX_ROWS = 1_048_575  # Below the header.
 MAX_COLUMNS = 16_384
+SHEET = "Results"
+OVERFLOW_HEADER = ["Cell", "Rest of its text"]
 _MAX_CELL = 32_767  # In UTF-16 units, of which a character takes up to two.
 _PART = 16_000
 _MAX_DIGITS = 15
@@ -38,16 +42,19 @@ def write_xlsx(path: str, columns: list[str], rows: Rows) -> None:
 class _Sheet:
     def __init__(self, book: Any) -> None:
         self._book = book
-        self._sheet = book.add_worksheet("Results")
+        self._sheet = book.add_worksheet(SHEET)
         self._sheet.freeze_panes(1, 0)
-        self._date = book.add_format({"num_format": "yyyy-mm-dd"})
-        self._datetime = book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"})
+        self._style = cache(lambda code: book.add_format({"num_format": code}))
         self._wide: set[int] = set()
         self._overflow: Any = None
         self._overflow_row = 0
 
     def write(self, row: int, column: int, cell: Any) -> None:
         """What Excel cannot hold exactly is written as text."""
+        if isinstance(cell, Formatted):
+            self._sheet.write_number(row, column, cell.stored, self._style(cell.code))
+            self._widen(column)
+            return
         if type(cell) is not str:
             cell = cell if type(cell) in (dict, list) else tolerant(cell)
             if type(cell) is bool:
@@ -57,7 +64,7 @@ class _Sheet:
                 self._sheet.write_number(row, column, cell)
                 return
             if _is_excel_date(cell):
-                style = self._datetime if isinstance(cell, datetime) else self._date
+                style = self._style("yyyy-mm-dd hh:mm:ss" if isinstance(cell, datetime) else "yyyy-mm-dd")
                 self._sheet.write_datetime(row, column, cell, style)
                 self._widen(column)
                 return
@@ -70,7 +77,7 @@ class _Sheet:
             self._sheet.write_string(row, column, text)
 
     def _widen(self, column: int) -> None:
-        if column not in self._wide:  # Excel shows ### for a date that does not fit.
+        if column not in self._wide:  # Excel shows ### for a date or a number that does not fit.
             self._wide.add(column)
             self._sheet.set_column(column, column, 19)
 
@@ -80,7 +87,7 @@ class _Sheet:
 
         if self._overflow is None or self._overflow_row == MAX_ROWS:
             self._overflow = self._book.add_worksheet(None if self._overflow else "Overflow")
-            self._overflow.write_row(0, 0, ["Cell", "Rest of its text"])
+            self._overflow.write_row(0, 0, OVERFLOW_HEADER)
             self._overflow_row = 0
         self._overflow_row += 1
         self._overflow.write_string(self._overflow_row, 0, xl_rowcol_to_cell(row, column))

@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from cargo_prefect.agents.spec_file import read_yaml
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.batch.caller import WaitingCaller, use_running_loop
 from cargo_prefect.credentials import CargoCredentials
 from cargo_prefect.docstrings import ReadableSignature, with_args
 from cargo_prefect.markup import plain
@@ -98,6 +99,7 @@ def async_task(
         log_to_runs()
 
         async def call() -> R:
+            use_running_loop()
             async with delivered(), cargo.get_client() as client:
                 return await function(client, *args, **kwargs)
 
@@ -167,7 +169,8 @@ def run_in_thread(coroutine: Coroutine[Any, Any, R]) -> R:
     """Run on a private loop. A signal or timeout here cancels the coroutine, and lets it clean up."""
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
-    task = loop.create_task(coroutine)
+    caller = WaitingCaller()
+    task = loop.create_task(coroutine, context=caller.context)
     done = threading.Event()
 
     def serve() -> None:
@@ -176,12 +179,11 @@ def run_in_thread(coroutine: Coroutine[Any, Any, R]) -> R:
                 runner.run(asyncio.wait([task]))
         finally:
             done.set()
+            caller.release()
 
     threading.Thread(target=contextvars.copy_context().run, args=(serve,), daemon=True).start()
     try:
-        # In short waits, since Prefect's timeouts can only interrupt a thread that runs Python code.
-        while not done.wait(0.1):
-            pass
+        caller.serve()
     except BaseException:
         with contextlib.suppress(RuntimeError):  # The loop has just closed.
             loop.call_soon_threadsafe(task.cancel)

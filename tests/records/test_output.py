@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records import Output, Prompt, Source
+from cargo_prefect.records.sink import Column
 
 FORMATS = ["csv", "tsv", "jsonl", "parquet", "xlsx"]
 
@@ -26,7 +27,7 @@ def write(path, rows, columns=("a",)):
 
 
 def read(path):
-    return [row for _, row in Source(path)]
+    return [row for _, row in Source(path, quoted=True)]
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -116,6 +117,24 @@ def test_xlsx_limits_are_checked_ahead(tmp_path):
         output.check(1_048_576, ["a"])
     with pytest.raises(InputError, match="columns"):
         output.check(1, ["a"] * 16_385)
+
+
+def test_parquet_has_lists_and_the_types_of_a_schema_even_with_no_values(tmp_path):
+    texts = {"type": "array", "items": {"type": "string"}}
+    declared = [
+        Column("none", texts),
+        Column("score", {"type": ["number", "null"]}),
+        Column("ok", {"type": "boolean"}),
+    ]
+    rows = [
+        {"tags": ["a", "", None], "ids": [1], "mixed": [1, "a"], "deep": [{"k": 1}], "score": 1},
+        {"tags": []},
+        {},
+    ]
+    table = pq.read_table(write(tmp_path / "out.parquet", rows, ["tags", "ids", "mixed", "deep", *declared]))
+    lists = [f"list<element: {kind}>" for kind in ("string", "int64")]
+    assert list(map(str, table.schema.types)) == [*lists, "string", "string", lists[0], "double", "bool"]
+    assert table["tags"].to_pylist() == [["a", "", None], [], None]
 
 
 def test_parquet_types_come_from_all_rows(tmp_path):

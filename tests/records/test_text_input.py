@@ -118,7 +118,6 @@ BAD = {
     "line 3 of in.csv: a quote is opened and never closed": 'A,B\n1,2\n3,"private\n5,6\n',
     "line 2 of in.csv: a quote is not closed": 'A,B\n1,"private\n3,"x"\n',
     "line 3 of in.csv: .*`encoding`": "A\nx\nprivate é\n".encode("cp1252"),
-    "line 1 of in.csv: .*`encoding`": "A\nprivate\n".encode("utf-16"),
     "line 1 of in.tsv: .*`encoding`": "A\nprivate\n".encode("utf-16-le"),
     "line 2 of in.csv: .*limit": f"A\n{BIG * 3}\n",
     "line 2 of in.csv: .*limit.*never closed": 'A\n"' + "private,1234567890123456789\n" * 50_000,
@@ -145,9 +144,28 @@ def test_a_bad_file_is_refused_with_its_line_and_no_cell(source, message):
     assert "private" not in str(caught.value)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-32", "utf-8-sig"])
 def test_a_named_encoding_is_used(source, encoding):
     assert rows(source(TABLE.encode(encoding), encoding=encoding)) == CLEAN
+
+
+@pytest.mark.parametrize("named", [None, "cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_decides_the_encoding(source, encoding, named):
+    for name, content in (("in.txt", TABLE), ("in.json", json.dumps(CLEAN, ensure_ascii=False))):
+        assert rows(source(f"\ufeff{content}".encode(encoding), name, encoding=named)) == CLEAN
+
+
+def test_stray_quotes_do_not_swallow_rows_of_a_tsv_file(source):
+    content = 'Name\tNote\nAnn\t"Ring later\nBo\tfine\nCy\ta 32"\nDi\tfine\n'
+    with pytest.raises(InputError, match=r"line 2 of in.tsv: a quote joins .* up to 4.*`quoted`"):
+        rows(source(content, "in.tsv"))
+    notes = [row["Note"] for row in rows(source(content, "in.tsv", quoted=False))]
+    assert notes == ['"Ring later', "fine", 'a 32"', "fine"]
+    assert len(rows(source(content, "in.tsv", quoted=True))) == 2
+    assert rows(source('Name\tNote\nAnn\t"two\nlines"\n', "in.tsv")) == [
+        {"Name": "Ann", "Note": "two\nlines"}
+    ]
 
 
 def test_a_wrong_or_unknown_encoding_is_named(source):
@@ -166,10 +184,8 @@ def test_a_missing_file_gets_near_matches(tmp_path):
     (tmp_path / "accounts.csv").touch()
     with pytest.raises(InputError, match=r"does not exist.*'accounts.csv'"):
         rows(Source(tmp_path / "acounts.csv"))
-    with pytest.raises(InputError, match="directory"):
-        Source(tmp_path)
     with pytest.raises(InputError, match="extension"):
-        Source(tmp_path / "accounts.pdf")
+        rows(Source(tmp_path / "accounts.pdf"))
 
 
 def test_json_numbers_keep_their_text_in_the_prompt_and_the_output(source, tmp_path):
@@ -214,7 +230,7 @@ def test_any_csv_is_read_as_written(source, table, separator, fields):
     header, text = ["First", "Second", "Third"], io.StringIO()
     csv.writer(text, delimiter=separator).writerows([header, *table])
     expected = [dict(zip(header, row, strict=True)) for row in table if "".join(row).strip()]
-    assert rows(source(text.getvalue(), fields=fields)) == expected
+    assert rows(source(text.getvalue(), fields=fields, quoted=True)) == expected
 
 
 values = st.recursive(

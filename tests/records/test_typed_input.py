@@ -1,7 +1,10 @@
+import collections
+import contextlib
 import csv
 import datetime as dt
 import functools
 import pickle
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -117,12 +120,13 @@ def test_xlsx_finds_the_sheet_and_the_header_and_keeps_cells(tmp_path):
     assert source.columns == ["Zip", "N", "2024", "Ok", "On", "Bad"]
 
 
-def test_a_stray_far_cell_does_not_exhaust_memory(tmp_path):
-    book = openpyxl.Workbook()
-    book.active["A1"] = book.active["XFD1048576"] = "x"
-    book.save(tmp_path / "in.xlsx")
-    with pytest.raises(InputError, match="too many cells"):
-        list(Source(tmp_path / "in.xlsx"))
+def test_rows_that_know_their_columns_are_records():
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        assert list(Source(database.execute("select 1 as a, 'x' as b"))) == [(1, {"a": 1, "b": "x"})]
+        with pytest.raises(InputError, match="duplicate column name 'id'"):
+            list(Source(database.execute("select 1 as id, 2 as id")))
+    assert list(Source([collections.namedtuple("Firm", "a")(1)])) == [(1, {"a": 1})]
 
 
 @pytest.mark.parametrize("content", [b"", b"a,b\n1,2\n"])

@@ -8,7 +8,7 @@ from cargo_prefect.batch.intake import Row
 from cargo_prefect.batch.journal.links import link_name
 from cargo_prefect.batch.keys import keyer
 from cargo_prefect.records import Prompt
-from cargo_prefect.records.cells import as_json, as_text, standard_spelling
+from cargo_prefect.records.cells import as_json, as_shown, standard_spelling
 from cargo_prefect.records.names import alike, cell_in
 
 
@@ -26,7 +26,7 @@ def earlier_prompts(definition: Definition, columns: list[str]) -> list["Earlier
 
 def name_of_cells(version: PromptVersion, row: Row) -> bytes:
     """The name of the link from a row to what a prompt function made of it."""
-    cells = [as_text(standard_spelling(row.get(column))) for column in version.columns]
+    cells = [as_shown(standard_spelling(row.get(column))) for column in version.columns]
     return link_name("cells", version.id, as_json(cells).encode("utf-8", "surrogatepass"))
 
 

@@ -6,6 +6,7 @@ it finds. It may do so only if the user chose `reuse` at every edit on the way t
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from cargo_prefect.batch.answers import Answer, Policy
@@ -19,6 +20,7 @@ from cargo_prefect.batch.keys import keyer
 from cargo_prefect.batch.options import OnChange
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt
+from cargo_prefect.records.cells import is_unicode
 
 _STRICTNESS: tuple[OnChange, ...] = ("reuse", "stop", "ask_again")
 
@@ -41,6 +43,8 @@ class Matches:
     waiting: set[bytes] = field(default_factory=set)
     """The keys of those rows."""
     function_changed: bool = False
+    formatted: set[bytes] = field(default_factory=set)
+    """Prompts that have an answer only to their numbers as stored, where the sheet's formats say more."""
     unanswered: int = 0
     """Rows with no answer to any prompt."""
     at_stake: set[bytes] = field(default_factory=set)
@@ -109,8 +113,15 @@ class Matcher:
     """Matches an input with a job's answers, as its definition says."""
 
     def __init__(
-        self, job: Job, policy: Policy, definition: Definition, prompt: Prompt, intake: Intake
+        self,
+        job: Job,
+        policy: Policy,
+        definition: Definition,
+        prompt: Prompt,
+        intake: Intake,
+        choice: OnChange,
     ) -> None:
+        self._choice = choice
         self._job, self._links, self._policy = job, Links(job), policy
         self._prompt, self._intake, self._current = prompt, intake, definition.current
         self._earlier = earlier_prompts(definition, intake.columns)
@@ -126,10 +137,13 @@ class Matcher:
         intake = self._intake
         intake.use_salt(self._current.salt)
         is_plain = not (self._prompt.function or self._earlier or self._other_salts)
-        if not is_plain or intake.has_other_spellings or self._links.exist():
+        may_be_reread = intake.is_from_excel and self._job.has_answers()
+        if not is_plain or intake.has_other_spellings or may_be_reread or self._links.exist():
             self._open = self._job.open_keys()
             for keys, texts, rows in intake.pages():
                 page = self._find_same(keys, texts, rows)
+                if may_be_reread:
+                    self._find_unformatted(page, texts)
                 self._find_earlier(page)
                 self._keep_what_was_reused(page)
                 self._record(page)
@@ -158,6 +172,32 @@ class Matcher:
             self._matches.function_changed |= any(made[name] for name, _ in new)
             page.new_links |= new
         return page
+
+    def _find_unformatted(self, page: _Page, texts: list[str]) -> None:
+        """Find the answers that a sheet's rows got when its number formats were not read, or not there.
+
+        `1,200` takes the answer to `1200`. Whether `15%` takes the answer to `0.15` is the user's choice.
+        """
+        key_of, old = keyer(self._current.salt), {}
+        for at, row in enumerate(page.rows):
+            if not self._is_paid(page.same[at], page):
+                text = self._prompt.render_as_stored(row)
+                if text and text != texts[at] and is_unicode(text):
+                    old[at] = key_of(text)
+        self._load(page, [set(old.values())])
+        for at, key in old.items():
+            if not self._is_paid({key}, page) or (
+                key not in self._open and self._policy.is_expired(page.stored[key])
+            ):
+                continue
+            if self._choice == "reuse" or not self._prompt.formats_say_more(page.rows[at]):
+                page.same[at].add(key)
+            elif self._choice == "stop" and key not in self._todays_keys:
+                self._matches.formatted.add(page.keys[at])
+
+    @cached_property
+    def _todays_keys(self) -> set[bytes]:
+        return {key for keys, _ in self._intake.prompts for key in keys}
 
     def _find_earlier(self, page: _Page) -> None:
         """Take the rows that lack a usable answer back through the job's versions."""

@@ -87,6 +87,12 @@ class Edits:
                 f"{what}, and would pay again for {_answers(len(matches.at_stake))}. Nothing was spent. "
                 + _CHOICES.format(option="on_prompt_change")
             )
+        if matches.formatted:
+            raise PromptChangedError(
+                f"Job {self.request.job!r} was asked with numbers such as 0.15 or 2134, which its sheet "
+                f"shows as 15% or 02134, and would pay again for {_answers(len(matches.formatted))}. "
+                "Nothing was spent. " + _CHOICES.format(option="on_prompt_change")
+            )
         await self._refuse_if_unmatched(definition, matches, intake)
         if not stored:
             await self._refuse_if_reuse_is_unrecorded()
@@ -123,7 +129,10 @@ class Edits:
         return await self.journal.do(store)
 
     async def _match(self, definition: Definition, intake: Intake) -> Matches:
-        return await self.journal.do(Matcher(self.job, self.policy, definition, self.prompt, intake).match)
+        matcher = Matcher(
+            self.job, self.policy, definition, self.prompt, intake, self.request.on_prompt_change
+        )
+        return await self.journal.do(matcher.match)
 
     async def _generation(self, stored: Definition | None) -> tuple[str, bool]:
         """The generation of this run's answers, and whether it keeps those of changed settings."""

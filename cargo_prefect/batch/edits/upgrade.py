@@ -21,7 +21,7 @@ from cargo_prefect.batch.routes import batch_results
 from cargo_prefect.chat.pack import item_output, prompts_in_pack
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.records import Prompt
-from cargo_prefect.records.cells import as_text
+from cargo_prefect.records.cells import as_text, is_unicode
 from cargo_prefect.records.names import cell_in
 
 _QUESTIONS = 5
@@ -72,7 +72,11 @@ class OldAnswers:
 
     def _any_row_was_asked(self, salt: str) -> bool:
         in_flight, key_of = set(map(row_key, self.job.open_keys() | self.job.tried_keys())), keyer(salt)
-        for _, texts in self.intake.prompts:
+        for _, texts, rows in self.intake.pages():
+            if self.intake.is_from_excel:
+                texts += [
+                    text for text in map(self.prompt.render_as_stored, rows) if text and is_unicode(text)
+                ]
             keys = list(map(key_of, texts))
             times = (
                 outcome.answered_at for each in self.job.answers(keys).values() for outcome in each.history()

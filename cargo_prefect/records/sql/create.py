@@ -8,6 +8,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import TypeEngine
 
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.records.cells import tolerant
 from cargo_prefect.records.sink import Column, Rows
 from cargo_prefect.records.sql import catalog, schemas
 from cargo_prefect.records.sql.database import Database
@@ -67,7 +68,7 @@ def _like(kind: TypeEngine[Any], is_loose: bool, dialect: str) -> TypeEngine[Any
 def _holding(name: str, rows: Rows) -> TypeEngine[Any]:
     kind: TypeEngine[Any] = _TEXT_KEY
     for row in rows:
-        value = row.get(name)
+        value = tolerant(row.get(name))
         if isinstance(value, bytes):
             return sa.LargeBinary()
         if type(value) is not int or value.bit_length() > 63:

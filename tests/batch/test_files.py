@@ -1,0 +1,81 @@
+"""What a file's details mean for a run: what is paid for, and what is written."""
+
+import codecs
+
+import pyarrow.parquet as pq
+import pytest
+from pydantic import create_model
+
+from cargo_prefect.api.errors import InputError, PromptChangedError
+from tests.records.workbooks import save
+from tests.support import companies
+
+pytestmark = pytest.mark.anyio
+
+
+def sheet(tmp_path, code):
+    return save(tmp_path / "in.xlsx", [["Company", "N"], ["Ash", (1200, code)], ["Elm", (0.25, code)]])
+
+
+@pytest.mark.parametrize("prompt", ["{Company} {N}", lambda row: f"{row['Company']} {row['N']}"])
+async def test_a_format_that_only_respells_a_number_pays_for_nothing(night, cargo, tmp_path, prompt):
+    first = await night(sheet(tmp_path, "General"), prompt=prompt)
+    again = await night(sheet(tmp_path, "#,##0.00"), prompt=prompt)
+    assert (again.sent, len(cargo.ledger())) == (0, 2)
+    assert [row["cargo_chat"] for row in again.rows()] == [row["cargo_chat"] for row in first.rows()]
+
+
+@pytest.mark.parametrize(("choice", "paid"), [("reuse", 2), ("ask_again", 4)])
+async def test_a_format_that_says_more_is_paid_for_only_if_the_user_says_so(
+    night, cargo, tmp_path, choice, paid
+):
+    await night(sheet(tmp_path, "General"), prompt="{Company} {N}")
+    with pytest.raises(PromptChangedError, match="would pay again for 2 answers"):
+        await night(sheet(tmp_path, "0%"), prompt="{Company} {N}")
+    await night(sheet(tmp_path, "0%"), prompt="{Company} {N}", on_prompt_change=choice)
+    later = await night(sheet(tmp_path, "0%"), prompt="{Company} {N}")
+    assert (later.counts["success"], len(cargo.ledger())) == (2, paid)
+
+
+async def test_one_number_in_two_currencies_is_two_questions(run, cargo, tmp_path):
+    rows = [["N"], [5], [(5, '"$"0')], [(5, '"€"0')]]
+    for count in (2, 3, 4):
+        await run(save(tmp_path / "in.xlsx", rows[:count]), prompt="{N}")
+    assert [charge.prompt for charge in cargo.ledger()] == ["5", "$5", "€5"]
+
+
+async def test_a_function_that_needs_an_uncalculated_formula_spends_nothing(run, cargo, tmp_path):
+    path = save(tmp_path / "in.xlsx", [["Company", "Site"], ["Ash", "=A2"]])
+    with pytest.raises(InputError, match="cell B2"):
+        await run(path, prompt=lambda row: f"Visit {row['Site']}")
+    assert not cargo.ledger()
+    assert (await run(path, prompt=lambda row: row["Company"])).sent == 1
+
+
+@pytest.mark.parametrize(("name", "has_mark"), [("in.xlsx", True), ("marked.csv", True), ("in.csv", False)])
+async def test_csv_has_a_byte_order_mark_if_the_input_came_from_excel(run, tmp_path, name, has_mark):
+    save(tmp_path / "in.xlsx", [["Company"], ["Zoë"]])
+    (tmp_path / "marked.csv").write_text("Company\nZoë\n", "utf-8-sig")
+    (tmp_path / "in.csv").write_text("Company\nZoë\n", "utf-8")
+    first = await run(tmp_path / name, to=tmp_path / "out.csv")
+    chained = await run(first, job="next", column_prefix="next_", to=tmp_path / "out.jsonl")
+    chained.write(tmp_path / "out.tsv")
+    marks = [
+        (tmp_path / f"out.{kind}").read_bytes().startswith(codecs.BOM_UTF8)
+        for kind in ("csv", "tsv", "jsonl")
+    ]
+    assert marks == [has_mark, has_mark, False]
+
+
+async def test_an_answers_list_is_a_list_in_parquet(run, cargo, tmp_path):
+    cargo.configure(responder=lambda question: '{"tags": [], "score": 1}')
+    schema = create_model("Fit", tags=(list[str], ...), score=(float, ...))
+    await run(companies(1), output_schema=schema, to=tmp_path / "out.parquet")
+    types = pq.read_schema(tmp_path / "out.parquet")
+    found = [str(types.field(f"cargo_answer.{name}").type) for name in ("tags", "score")]
+    assert found == ["list<element: string>", "double"]
+
+
+async def test_a_formatted_number_goes_to_a_frame_as_a_number(run, tmp_path):
+    result = await run(sheet(tmp_path, "0.0"))
+    assert result.to_pandas()["N"].tolist() == result.to_polars()["N"].to_list() == [1200, 0.25]
