@@ -21,62 +21,80 @@ _NOTEBOOK_ROWS = 10
 
 
 class BatchResult(BaseModel, Generic[AnswerT]):
-    """The counts of a bulk run. Its rows stay on disk until `rows()` reads them."""
+    """The figures of a bulk run. Its rows stay on disk until a method such as `rows()` reads them.
+
+    Attributes:
+        job: The job's name.
+        agent_name: The agent that answered.
+        agent_url: Its page in Cargo.
+        total: How many rows the input has.
+        counts: How many rows have each status.
+        sent: How many prompts this call paid for. With `pack`, one that was asked again counts again.
+        reused: How many rows got their answer from an earlier run, another worker or an equal row.
+        credits: What this call paid.
+        earlier_sent: How many of the job's prompts the flow run paid for in other calls, such as an
+            estimate or an earlier attempt. They count as `reused`, and are not in `sent`.
+        earlier_credits: What those cost. It is not in `credits`.
+        job_credits: What the job has cost over all of its runs.
+        unpriced: How many records `credits` leaves out, because Cargo did not say what they cost.
+        asked: How many rows this flow run asked, in any of its tasks and attempts.
+        new_failures: How many of those failed.
+        stale: How many rows show an answer older than `max_age`, since no newer one could be had.
+        corrected: How many rows show a correction.
+        unmatched_corrections: Where the corrections are that match no row, such as `line 3 of fixes.csv`.
+        causes: The commonest errors, and how many rows have each.
+        pack_size: With `pack`, the most rows that the job puts in one message. 1 if they go alone after
+            all.
+        audit: With `pack`, the job's audit, if it has had one.
+        asked_again: How often these rows were paid for a second time, in any run: for the audit, or after
+            a bad pack.
+        saved: What this run's rows would have cost alone, at the price that the audit found, less
+            `credits`.
+        seconds: How long the run took.
+        stopped: Why the run ended early: `"cap"`, `"credits"`, `"failures"`, `"error"` or `"cancelled"`.
+            None if it reached its end.
+        output: Where the rows were written, if they were.
+        written: For a table, how many of its rows were changed or added.
+        not_in_table: How many rows were left out, since a table that is only updated does not have their
+            key.
+        column_prefix: What the names of the result's columns start with.
+        new: In a dry run, how many prompts a real one would send.
+        new_messages: In a dry run with `pack`, about how many messages they would take, if an audit that
+            is due passes.
+        prompts: In a dry run, the first few new prompts.
+    """
 
     job: str
     agent_name: str
     agent_url: str
     total: int = 0
-    """Input rows."""
     counts: dict[Status, int] = Field(default_factory=lambda: dict.fromkeys(get_args(Status), 0))
     sent: int = 0
-    """Prompts that this run paid for. With `pack`, one that was asked again counts again."""
     reused: int = 0
-    """Rows served by an earlier run, another worker or an equal row."""
     credits: float = 0.0
-    """What this call paid."""
     earlier_sent: int = 0
-    """Prompts of the job that the flow run paid for in other calls: an estimate, or an earlier attempt."""
     earlier_credits: float = 0.0
-    """What those cost. They count as `reused`, and are not in `sent` or `credits`."""
     job_credits: float = 0.0
-    """What the job has cost over all of its runs."""
     unpriced: int = 0
-    """Records that `credits` leaves out, because Cargo did not say what they cost."""
     asked: int = 0
-    """Rows that this flow run asked, in any of its tasks and attempts."""
     new_failures: int = 0
-    """Those of them that failed."""
     stale: int = 0
-    """Rows that show an answer older than `max_age`, since no newer one could be had."""
     corrected: int = 0
-    """Rows that show a correction."""
     unmatched_corrections: list[str] = Field(default=[], repr=False)
-    """Where the corrections are that match no row, such as `line 3 of fixes.csv`."""
     causes: dict[str, int] = Field(default={}, repr=False)
-    """The commonest errors, and how many rows have each."""
     pack_size: int | None = None
-    """With `pack`, the most rows that the job puts in one message. 1 if they go alone after all."""
     audit: Audit | None = None
-    """With `pack`, the job's audit, if it has had one."""
     asked_again: int = 0
-    """How often these rows were paid for a second time, in any run: for the audit, or after a bad pack."""
     saved: float | None = None
-    """What this run's rows would have cost alone, at the price that the audit found, less `credits`."""
     seconds: float = 0.0
     stopped: StopReason | None = None
     output: str | None = None
     written: int | None = None
-    """For a table, how many of its rows were changed or added."""
     not_in_table: int = 0
-    """Rows that were passed over, since a table that is only updated does not have their key."""
     column_prefix: str = Field(default="cargo_", repr=False)
     new: int | None = None
-    """In a dry run, how many prompts a real one would send."""
     new_messages: int | None = None
-    """In a dry run with `pack`, about how many messages they would take, if an audit that is due passes."""
     prompts: list[str] = Field(default=[], repr=False)
-    """In a dry run, the first few."""
 
     _rows: ResultRows | None = PrivateAttr(None)
     _unsent_refreshes: int = PrivateAttr(0)
@@ -97,7 +115,11 @@ class BatchResult(BaseModel, Generic[AnswerT]):
         return not (self.stopped or self.counts["not_sent"] or self._unsent_refreshes)
 
     def rows(self, *statuses: Status) -> Iterator[Row]:
-        """Each input row with its result columns, in input order; only those of `statuses`, if given."""
+        """Each input row with its result columns, as a dict, in input order.
+
+        Args:
+            *statuses: Only the rows that have one of these, such as `"error"`. With none, all rows.
+        """
         return self.stored_rows().having(*statuses)
 
     def answers(self) -> Iterator[tuple[Row, AnswerT]]:
@@ -118,10 +140,21 @@ class BatchResult(BaseModel, Generic[AnswerT]):
         return polars.DataFrame(self._by_column(), strict=False)
 
     def write(self, to: Any, *statuses: Status) -> None:
-        """Write the rows, or those of `statuses`, to another file."""
+        """Write the rows to another file.
+
+        Args:
+            to: Its path or URL. The extension picks the format.
+            *statuses: Only the rows that have one of these, such as `*FAILURES`. With none, all rows.
+        """
         self.write_to(Output(to, source=()), *statuses)
 
     def write_to(self, output: Output, *statuses: Status) -> None:
+        """Write the rows to an output that a run has already checked. `write` takes a path.
+
+        Args:
+            output: Where they go.
+            *statuses: Only the rows that have one of these. With none, all rows.
+        """
         read = self.rows if output.nested else self._flat_rows
         rows = self.stored_rows()
         columns = rows.layout.columns(nested=output.nested)

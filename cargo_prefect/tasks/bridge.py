@@ -26,6 +26,7 @@ from cargo_prefect.credentials import CargoCredentials
 from cargo_prefect.docstrings import ReadableSignature, with_args
 from cargo_prefect.markup import plain
 from cargo_prefect.reporting.artifacts import delivered
+from cargo_prefect.tasks.documented import DocumentedTask
 from cargo_prefect.tasks.run_log import log_to_runs
 
 P = ParamSpec("P")
@@ -38,7 +39,7 @@ _SUBJECTS = ("agent", "spec", "handle", "name", "template")
 _CARGO_ARG = "cargo: The credentials of the workspace, such as `CargoCredentials.load(name)`."
 
 
-class CargoTask(Task[..., Any]):
+class CargoTask(DocumentedTask[..., Any]):
     """A task that annotates its own arguments, which users would otherwise have to do.
 
     Prefect would walk every record, at 40 µs each, and `map` would iterate over the fields of a block.
@@ -86,7 +87,7 @@ def _keep_whole(name: str, value: Any) -> Any:
 
 def async_task(
     function: Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]],
-) -> Task[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]]:
+) -> DocumentedTask[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]]:
     """A task like `function`, with credentials where that takes a client."""
 
     async def run(cargo: CargoCredentials, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -110,7 +111,9 @@ def async_task(
     parameters = [cargo, *list(signature.parameters.values())[1:]]
     signature = ReadableSignature(parameters, return_annotation=signature.return_annotation)
     run.__doc__ = with_args(function.__doc__, _CARGO_ARG)
-    task: Task[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]] = _task(run, function, signature)
+    task: DocumentedTask[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]] = _task(
+        run, function, signature
+    )
     return task
 
 
@@ -131,14 +134,14 @@ async def _with_clean_up(coroutine: Coroutine[Any, Any, R]) -> R:
     return task.result()
 
 
-def sync_task(task: Task[P, Coroutine[Any, Any, R]]) -> Task[P, R]:
+def sync_task(task: Task[P, Coroutine[Any, Any, R]]) -> DocumentedTask[P, R]:
     """The same task, for sync flows."""
 
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         return run_in_thread(task.fn(*args, **kwargs))
 
     run.__doc__ = task.fn.__doc__
-    twin: Task[P, R] = _task(run, task.fn, inspect.signature(task.fn))
+    twin: DocumentedTask[P, R] = _task(run, task.fn, inspect.signature(task.fn))
     return twin
 
 
