@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from cargo_prefect.agents import AgentSpec, Plan
     from cargo_prefect.api.agents import Agent
     from cargo_prefect.api.client import CargoClient
-    from cargo_prefect.api.errors import BatchError, CargoError, InputError
+    from cargo_prefect.api.errors import BatchError, CargoError, EvaluationError, InputError
     from cargo_prefect.batch.estimate import Estimate
     from cargo_prefect.batch.layout import FAILURES
     from cargo_prefect.batch.options import Budget, Packing
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cargo_prefect.chat.handle import MessageHandle
     from cargo_prefect.chat.heartbeat import HeartbeatResult
     from cargo_prefect.chat.wait import Reply
+    from cargo_prefect.evaluation.report import EvaluationReport
     from cargo_prefect.records import Query, Table
     from cargo_prefect.tasks.approval import approve_spend
     from cargo_prefect.tasks.folders import ResultsFolder
@@ -37,6 +38,8 @@ __all__ = [
     "CargoCredentials",
     "CargoError",
     "Estimate",
+    "EvaluationError",
+    "EvaluationReport",
     "HeartbeatResult",
     "InputError",
     "MessageHandle",
@@ -55,7 +58,7 @@ _HOMES = {
     "agents": ("AgentSpec", "Plan"),
     "api.agents": ("Agent",),
     "api.client": ("CargoClient",),
-    "api.errors": ("BatchError", "CargoError", "InputError"),
+    "api.errors": ("BatchError", "CargoError", "EvaluationError", "InputError"),
     "batch.result": ("BatchResult",),
     "batch.layout": ("FAILURES",),
     "batch.options": ("Budget", "Packing"),
@@ -65,6 +68,7 @@ _HOMES = {
     "chat.handle": ("MessageHandle",),
     "chat.heartbeat": ("HeartbeatResult",),
     "chat.wait": ("Reply",),
+    "evaluation.report": ("EvaluationReport",),
     "records": ("Query", "Table"),
     "tasks.approval": ("approve_spend",),
     "tasks.folders": ("ResultsFolder",),

@@ -61,6 +61,21 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+def edit_in_a_spreadsheet(output, to, edits):
+    """Keep the header and the edited rows of a workbook. `edits` are by row number, then by column."""
+    import openpyxl
+
+    book = openpyxl.load_workbook(output)
+    sheet, header = book.active, [cell.value for cell in book.active[1]]
+    for number in range(sheet.max_row, 1, -1):
+        for column, value in edits.get(number - 2, {}).items():
+            sheet.cell(number, header.index(column) + 1).value = value
+        if number - 2 not in edits:
+            sheet.delete_rows(number)
+    book.save(to)
+    return to
+
+
 def billed(emulator):
     return Counter(charge.prompt for charge in emulator.ledger())
 

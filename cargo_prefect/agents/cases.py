@@ -2,9 +2,6 @@
 
 import inspect
 import json
-import pkgutil
-import runpy
-from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -13,6 +10,7 @@ from cargo_prefect.agents.spec import AgentSpec, Case
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.wait import Reply
+from cargo_prefect.loading import load_function
 
 _ABSENT = object()
 
@@ -26,7 +24,9 @@ class Judge:
     def __init__(self, case: Case, number: int, schema: OutputSchema | None, spec: AgentSpec) -> None:
         self.prompt, self.name = case.prompt, case.name or f"case {number}"
         self._case = case
-        self._check = _load(case.check, spec) if isinstance(case.check, str) else case.check
+        self._check = case.check
+        if isinstance(case.check, str):
+            self._check = load_function(case.check, "the gate's check", spec.locate)
         for path in case.expect:
             if schema is None:
                 raise InputError(
@@ -72,15 +72,3 @@ def _at(data: Any, path: str) -> Any:
 
 def _show(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)[:200]
-
-
-def _load(place: str, spec: AgentSpec) -> Callable[[Reply], Any]:
-    module, _, name = place.rpartition(":")
-    try:
-        is_file = module.endswith(".py")
-        check = runpy.run_path(str(spec.locate(module))).get(name) if is_file else pkgutil.resolve_name(place)
-    except Exception as error:  # It is the user's own code that runs.
-        raise InputError(f"Cannot load the gate's check {place!r}: {type(error).__name__}: {error}") from None
-    if not callable(check):
-        raise InputError(f"The gate's check {place!r} is not a function.")
-    return check  # type: ignore[no-any-return]

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cargo_prefect.agents.concurrency import both
 from cargo_prefect.agents.desired_fields import Translator
 from cargo_prefect.agents.diff import differing
 from cargo_prefect.agents.file_index import PENDING, FileIndex
@@ -28,6 +27,7 @@ from cargo_prefect.agents.spec import KNOWLEDGE_SLUG, OUTPUT_SLUG, AgentSpec, Ha
 from cargo_prefect.api.agents import Agent, agent_named, read_agents
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.concurrency import both
 from cargo_prefect.api.content import File
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.api.models import LanguageModel

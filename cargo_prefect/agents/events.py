@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from cargo_prefect.agents.diff import Change
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.lock import OnWait
+from cargo_prefect.evaluation.report import EvaluationReport
+from cargo_prefect.markup import count
 
 
 class Plan(BaseModel):
@@ -26,6 +28,7 @@ class Plan(BaseModel):
     price: float | None = None
     """Credits for 1,000 tokens."""
     gate_cases: int = 0
+    gate_rows: int = 0
     notes: list[str] = []
 
     @property
@@ -52,6 +55,10 @@ class Plan(BaseModel):
             lines.append(f"{self.model} {price}.")
         if self.gate_cases:
             lines.append(f"The gate runs {self.gate_cases} paid case{'s' * (self.gate_cases > 1)} first.")
+        if self.gate_rows:
+            lines.append(
+                f"The gate asks {count(self.gate_rows, 'labelled row')} first, paying for any new ones."
+            )
         if self.conflicts:
             lines.append("The draft has unfinished edits, which stop the deploy unless it is forced:")
             lines += (indent(str(each), "  ") for each in self.conflicts)
@@ -76,28 +83,58 @@ class CaseResult(BaseModel):
 
 
 class GateReport(BaseModel):
-    """How a candidate release did on its cases."""
+    """How a candidate release did on its gate.
+
+    Attributes:
+        agent_name: The agent's name.
+        cases: Each case's outcome.
+        pass_rate: The share of them that had to pass.
+        evaluation: How it did on the labelled table. None if there is none, or if the cases failed first.
+        min_accuracy: The share of that table's rows that had to be right.
+    """
 
     agent_name: str
     cases: list[CaseResult]
     pass_rate: float
-    """The share that had to pass."""
+    evaluation: EvaluationReport | None = None
+    min_accuracy: float = 1.0
+
+    @property
+    def accuracy(self) -> float | None:
+        """On the labelled table, if that was asked."""
+        return next(iter(self.evaluation.candidates.values())).accuracy if self.evaluation else None
 
     @property
     def passed(self) -> bool:
-        return sum(case.passed for case in self.cases) / len(self.cases) >= self.pass_rate
+        passed = sum(case.passed for case in self.cases) / len(self.cases) if self.cases else 1.0
+        return passed >= self.pass_rate and (self.accuracy is None or self.accuracy >= self.min_accuracy)
 
     @property
     def credits(self) -> float:
-        return sum(case.credits or 0 for case in self.cases)
+        """What the cases cost, and what this apply paid for the table."""
+        return sum(case.credits or 0 for case in self.cases) + (
+            self.evaluation.credits if self.evaluation else 0
+        )
+
+    def scores(self) -> str:
+        """How many cases and rows were right, and how many had to be."""
+        passed = sum(case.passed for case in self.cases)
+        parts = [f"{passed} of {len(self.cases)} cases passed ({self.pass_rate:.0%} needed)"] * bool(
+            self.cases
+        )
+        parts += (
+            f"{each.right:,} of {each.rows:,} labelled rows were right ({100 * self.min_accuracy:g}% needed)"
+            for each in (self.evaluation.candidates.values() if self.evaluation else ())
+        )
+        return " and ".join(parts)
 
     def __str__(self) -> str:
+        verdict = "passed" if self.passed else "failed"
         head = (
-            f"Agent {self.agent_name!r} {'passed' if self.passed else 'failed'} its gate: "
-            f"{sum(case.passed for case in self.cases)} of {len(self.cases)} cases passed "
-            f"({self.pass_rate:.0%} needed), for {self.credits:.4g} credits."
+            f"Agent {self.agent_name!r} {verdict} its gate: {self.scores()}, for {self.credits:.4g} credits."
         )
-        return "\n  ".join([head, *map(str, self.cases)])
+        table = f"\n\n{self.evaluation}" if self.evaluation and not self.passed else ""
+        return "\n  ".join([head, *map(str, self.cases)]) + table
 
 
 class Deployed(BaseModel):

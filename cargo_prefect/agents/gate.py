@@ -9,30 +9,33 @@ import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
 
+from cargo_prefect.agents.candidates import settings_to_test
 from cargo_prefect.agents.cases import Judge
-from cargo_prefect.agents.concurrency import await_with_grace, map_concurrently
+from cargo_prefect.agents.desired import DesiredAgent
 from cargo_prefect.agents.events import CaseResult, GateReport, OnEvent, emit
 from cargo_prefect.agents.gate_chats import CHAT_NAME, GateChats
-from cargo_prefect.agents.spec import OUTPUT_SLUG, AgentSpec, Case, Gate, Harness, listed
+from cargo_prefect.agents.gate_table import GateTable, WatchJob
+from cargo_prefect.agents.spec import AgentSpec, Case, Gate, Harness, listed
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.concurrency import await_with_grace, map_concurrently
 from cargo_prefect.api.errors import CargoError, GateError, InputError, ReplyError, ReplyTimeoutError
 from cargo_prefect.api.lock import confirm_locks
-from cargo_prefect.api.prompts import render
 from cargo_prefect.api.secrets import mask
 from cargo_prefect.chat.handle import MessageHandle, digest
 from cargo_prefect.chat.outgoing import Destination, OutgoingMessage
 from cargo_prefect.chat.schema import OutputSchema
-from cargo_prefect.chat.scratch import harness_of, message_settings, scratch_destination, without_writes
+from cargo_prefect.chat.scratch import harness_of, scratch_destination
 from cargo_prefect.chat.wait import wait_for_reply
 
 
 class GateRun:
     """One run of a gate. It checks the cases when it is made, and spends only in `passed`."""
 
-    def __init__(self, spec: AgentSpec, base: JSON, wanted: JSON) -> None:
-        self._gate = Gate.of(spec.gate)
+    def __init__(self, spec: AgentSpec, base: JSON, wanted: JSON, settle: float) -> None:
+        self._gate, self._settle = Gate.of(spec.gate), settle
+        self.table = None if self._gate.table is None else GateTable(spec, settle)
         self._schema = spec.answer_schema() or OutputSchema.of_output(wanted["output"])
         self._harness_keys = tuple(Harness.of(spec.harness).to_json()) if spec.harness else ()
         cases = listed(Case, self._gate.cases)
@@ -45,19 +48,32 @@ class GateRun:
 
     @contextlib.asynccontextmanager
     async def passed(
-        self, client: CargoClient, agent: Agent, wanted: JSON, settle: float, on_event: OnEvent | None
+        self,
+        client: CargoClient,
+        agent: Agent,
+        desired: DesiredAgent,
+        on_event: OnEvent | None,
+        watch: WatchJob | None,
     ) -> AsyncIterator[None]:
-        """Run the cases, and enter only if the candidate passes. The caller holds the agent's lock."""
+        """Run the cases, then the table, and enter only if they pass. The caller holds the agent's lock."""
         chats = GateChats(client, agent)
         remove = chats.remove
         try:
-            report = await self._run(client, agent, chats, wanted, settle)
+            report = GateReport(
+                agent_name=agent.name,
+                cases=await self._run_cases(client, agent, chats, desired.settings) if self._judges else [],
+                pass_rate=self._gate.pass_rate,
+                min_accuracy=self._gate.min_accuracy,
+            )
+            if self.table and report.passed:
+                report.evaluation = await self.table.evaluate(client, desired, on_event, watch)
             await confirm_locks()
             await emit(on_event, report)
             if not report.passed:
                 failed = ", ".join(case.name for case in report.cases if not case.passed)
                 summary = str(report).splitlines()[0]
-                raise GateError(f"{summary} Nothing was deployed. Failed: {failed}.", report=report)
+                which = f" Failed: {failed}." if failed else ""
+                raise GateError(f"{summary} Nothing was deployed.{which}", report=report)
             yield
         except CargoError as error:
             remove = chats.remove if isinstance(error, GateError) else chats.end_heartbeats
@@ -65,10 +81,11 @@ class GateRun:
         finally:
             await asyncio.shield(remove())
 
-    async def _run(
-        self, client: CargoClient, agent: Agent, chats: GateChats, wanted: JSON, settle: float
-    ) -> GateReport:
-        settings, harness = await self._settings(client, wanted), harness_of(wanted, self._harness_keys)
+    async def _run_cases(
+        self, client: CargoClient, agent: Agent, chats: GateChats, wanted: JSON
+    ) -> list[CaseResult]:
+        settings = await settings_to_test(client, wanted, self._schema, may_write=self._gate.actions)
+        harness, settle = harness_of(wanted, self._harness_keys), self._settle
         paid = await chats.answers_on_agent(settings, harness)
         purpose = f"Tests a new release of {agent.name}. It is removed when the test is over."
         destination = await scratch_destination(
@@ -100,10 +117,9 @@ class GateRun:
             result = await self._judge(client, judge, handle)
             return result.model_copy(update={"question_uuid": handle.question_uuid})
 
-        results = await map_concurrently(
+        return await map_concurrently(
             run_case, zip(self._judges, self._chat_names(agent, destination), strict=True)
         )
-        return GateReport(agent_name=agent.name, cases=results, pass_rate=self._gate.pass_rate)
 
     def _chat_names(self, agent: Agent, destination: Destination) -> list[str]:
         """A name for each case that changes only with its prompt or the candidate. Repeats are numbered."""
@@ -117,7 +133,7 @@ class GateRun:
         return names
 
     async def _judge(self, client: CargoClient, judge: Judge, handle: MessageHandle) -> CaseResult:
-        schema = (self._schema.model or self._schema.json) if self._schema else None
+        schema = self._schema.source if self._schema else None
         try:
             answer = await wait_for_reply(client, handle, timeout=self._gate.timeout, output_schema=schema)
         except ReplyTimeoutError:
@@ -128,13 +144,3 @@ class GateRun:
             return CaseResult(name=judge.name, failure=why, answer=error.text, credits=error.credits)
         failure = await judge.failure(answer)
         return CaseResult(name=judge.name, failure=failure, answer=answer.text, credits=answer.credits)
-
-    async def _settings(self, client: CargoClient, wanted: JSON) -> JSON:
-        """The candidate as a message's overrides."""
-        settings = message_settings(wanted) | ({"output": self._schema.output} if self._schema else {})
-        if self._gate.actions:
-            return settings
-        if "{{" in wanted.get("systemPrompt", ""):  # It may refer to what is about to be taken away.
-            settings["systemPrompt"] = await render(client, wanted["systemPrompt"], wanted)
-        resources = [resource for resource in wanted["resources"] if resource["slug"] != OUTPUT_SLUG]
-        return without_writes(settings | {"resources": resources})

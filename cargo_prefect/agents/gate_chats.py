@@ -8,12 +8,12 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cargo_prefect.agents.concurrency import map_concurrently
 from cargo_prefect.agents.diff import differing
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.chats import Chat
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.concurrency import map_concurrently
 from cargo_prefect.api.drafts import lock_agent
 from cargo_prefect.api.errors import CargoError, UnavailableError
 from cargo_prefect.api.lock import confirm_locks

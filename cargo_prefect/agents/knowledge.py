@@ -16,10 +16,8 @@ from cargo_prefect.agents.sources import LocalFile, Origin, name_of, read_source
 from cargo_prefect.agents.spec import KNOWLEDGE_SLUG, OUTPUT_SLUG, Knowledge
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.content import File
+from cargo_prefect.api.content import ROOT, File, agent_folder
 from cargo_prefect.api.errors import InputError, first_few
-
-ROOT = "cargo-prefect"
 
 Item = tuple[str, str]
 """The kind, `file` or `folder`, and the uuid."""
@@ -100,7 +98,7 @@ async def compare_knowledge(
     state = KnowledgeState(sources, stored, attached, kept=attached if adding else frozenset())
     if not (agent_uuid and adding):
         return state
-    origins = await read_origins(client, folder_of(agent_uuid)) if FILE_NAME in stored else Origins()
+    origins = await read_origins(client, agent_folder(agent_uuid)) if FILE_NAME in stored else Origins()
     return _without_older_versions(state, origins)
 
 
@@ -133,14 +131,9 @@ async def unsearchable_notes(index: FileIndex, sources: KnowledgeSources) -> lis
     return [text] if names else []
 
 
-def folder_of(agent_uuid: str) -> str:
-    """The path of the folder that holds an agent's stored files."""
-    return f"{ROOT}/{agent_uuid}/"
-
-
 async def read_stored(client: CargoClient, agent_uuid: str) -> dict[str, File]:
     """The files in an agent's own folder, by stored name."""
-    prefix = folder_of(agent_uuid)
+    prefix = agent_folder(agent_uuid)
     return {(file.path or file.name).removeprefix(prefix): file for file in await client.find_files(prefix)}
 
 

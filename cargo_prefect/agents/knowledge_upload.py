@@ -3,13 +3,13 @@
 import asyncio
 from dataclasses import replace
 
-from cargo_prefect.agents.concurrency import map_concurrently
 from cargo_prefect.agents.events import Notice, OnEvent, emit
-from cargo_prefect.agents.knowledge import KnowledgeState, folder_of, read_stored
+from cargo_prefect.agents.knowledge import KnowledgeState, read_stored
 from cargo_prefect.agents.origins import write_origins
 from cargo_prefect.agents.sources import LocalFile
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.content import File
+from cargo_prefect.api.concurrency import map_concurrently
+from cargo_prefect.api.content import File, agent_folder
 from cargo_prefect.api.errors import UnavailableError, first_few
 from cargo_prefect.api.polling import Polling, index_pause
 
@@ -35,7 +35,9 @@ async def store_knowledge(
 
     async def upload(file: LocalFile) -> None:
         content = await asyncio.to_thread(file.content)
-        stored[file.stored_name] = await client.upload_file(folder_of(agent_uuid) + file.stored_name, content)
+        stored[file.stored_name] = await client.upload_file(
+            agent_folder(agent_uuid) + file.stored_name, content
+        )
 
     uploads = list(filter(needs_sending, fresh))
     # The first alone, since it creates the folder that the others would race to create.
@@ -72,7 +74,7 @@ async def record_origins(
         await emit(on_event, Notice(text=text))
     kept = (name for name, file in state.stored.items() if ("file", file.uuid) in state.attached)
     added = [file for file in state.sources.local if state.item(file) not in state.attached]
-    await write_origins(client, folder_of(agent_uuid), state.origins, added, kept)
+    await write_origins(client, agent_folder(agent_uuid), state.origins, added, kept)
 
 
 def _is_indexing(file: File) -> bool:

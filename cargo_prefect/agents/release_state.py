@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cargo_prefect.agents.concurrency import both
 from cargo_prefect.agents.diff import Change, diff, differing
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.concurrency import both
 from cargo_prefect.api.drafts import (
     HARNESS,
     MODEL,

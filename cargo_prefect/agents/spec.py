@@ -271,23 +271,52 @@ class Case(Part):
 
 
 class Gate(Part):
-    """Cases that a changed release must pass before it goes live. A bare list stands for `cases`.
+    """What a changed release must pass before it goes live: cases, a labelled table, or both.
+
+    A bare list stands for `cases`.
 
     Attributes:
         cases: The tests. Each is one paid message.
         pass_rate: The share of them that must pass.
+        table: Labelled rows, such as a file of corrections. A path is relative to the spec.
+        prompt: For the table, text with `{Column name}` fields, or a function of the row.
+        expected: The column that holds each field's label, as for `evaluate_agent`.
+        min_accuracy: The share of the table's rows that must be right.
+        sample: How many of its rows to ask, if not all.
+        max_credits: The most that one apply may spend on them.
         actions: Whether the candidate may use its actions and MCP clients, and write, during the test.
         timeout: Seconds to wait for one answer.
     """
 
-    cases: Annotated[Many[Case], Field(min_length=1)]
+    cases: Many[Case] = []
     pass_rate: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    table: Any = None
+    prompt: Any = None
+    expected: dict[str, str] | str | None = None
+    min_accuracy: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    sample: Count | None = None
+    max_credits: Annotated[Number, Field(ge=0)] | None = None
     actions: bool = False
     timeout: Annotated[Number, Field(gt=0)] = 600.0
 
     @classmethod
     def _expand(cls, value: Any) -> Any:
         return {"cases": value} if isinstance(value, (list, tuple)) else value
+
+    @model_validator(mode="after")
+    def _tests_something(self) -> Self:
+        if self.table is None:
+            if self.prompt or self.expected or self.sample or self.max_credits or self.min_accuracy != 1:
+                raise ValueError("prompt, expected, min_accuracy, sample and max_credits need a table")
+            if not self.cases:
+                raise ValueError("A gate needs cases or a table, or it could not fail")
+        elif not self.prompt:
+            raise ValueError(
+                "A gate's table needs the prompt that is made of each row, such as 'Score {Company}'"
+            )
+        elif not self.cases and self.pass_rate != 1:
+            raise ValueError("pass_rate is for cases. For a table, set min_accuracy")
+        return self
 
 
 class AgentSpec(Part):

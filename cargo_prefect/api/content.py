@@ -11,6 +11,8 @@ from cargo_prefect.api.errors import InputError, ProtocolError
 from cargo_prefect.api.once import SETTLE, create_once
 
 MAX_FILE_BYTES = 100_000_000
+ROOT = "cargo-prefect"
+"""The folder that holds all that this package stores."""
 
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _MORE_TYPES = {
@@ -260,3 +262,8 @@ def _types() -> dict[str, str]:
 
 def _content_type(path: str) -> str:
     return _types().get("." + path.rpartition(".")[2].lower(), "application/octet-stream")
+
+
+def agent_folder(agent_uuid: str) -> str:
+    """The path of the folder that holds an agent's stored files."""
+    return f"{ROOT}/{agent_uuid}/"

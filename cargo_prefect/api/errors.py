@@ -17,6 +17,7 @@ CargoError
 │   └── ReplyTimeoutError
 ├── DraftConflictError          the draft holds someone's unfinished edits
 ├── GateError                   a candidate release failed its test cases
+├── EvaluationError             an evaluation could not finish some candidate; has `report`
 ├── JournalError                the journal cannot be read or written
 └── BatchError                  a bulk run stopped early or had too many failures; has `result`
 """
@@ -97,6 +98,19 @@ class DraftConflictError(CargoError):
 
 
 class GateError(CargoError):
+    def __init__(self, message: str, *, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class EvaluationError(CargoError):
+    """An evaluation could not finish some of its candidates. What it paid for is kept.
+
+    Args:
+        message: Why each is unfinished.
+        report: The `EvaluationReport` of the others.
+    """
+
     def __init__(self, message: str, *, report: Any = None) -> None:
         super().__init__(message)
         self.report = report

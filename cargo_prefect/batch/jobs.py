@@ -7,7 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import InputError, UnavailableError, near_matches
+from cargo_prefect.api.errors import (
+    InputError,
+    NotFoundError,
+    PermissionDeniedError,
+    UnavailableError,
+    near_matches,
+)
 from cargo_prefect.api.polling import Polling
 from cargo_prefect.batch.cancel import cancel_attempts, interrupt
 from cargo_prefect.batch.journal.async_journal import AsyncJournal, open_journal
@@ -20,8 +26,9 @@ from cargo_prefect.batch.names import Names
 from cargo_prefect.batch.options import JournalLocation, check_job_name, scope_digest
 from cargo_prefect.batch.recovery import lease
 from cargo_prefect.batch.recovery.catch_up import Recovery
-from cargo_prefect.batch.recovery.checkpoints import delete_files
+from cargo_prefect.batch.recovery.checkpoints import delete_files, list_files
 from cargo_prefect.batch.recovery.scan import hidden_batch
+from cargo_prefect.batch.scratch_agent import remove_scratch_agents
 from cargo_prefect.batch.shared_budget import BudgetHold
 
 # How much longer than between two renewals a live run may take to notice a cancellation and end.
@@ -127,6 +134,7 @@ async def forget_job(client: CargoClient, job: str, *, journal: JournalLocation 
         # Oldest first, so that what is left after an interruption is still a whole, recent part.
         for chat in [*await client.list_chats(name=names.marker), *earlier]:
             await client.delete_chat(chat.uuid)
+        await remove_scratch_agents(client, job)
         await delete_files(client, names)
         await found.journal.do(drop_job, found.job)
 
@@ -151,7 +159,16 @@ async def _open(client: CargoClient, name: str, location: JournalLocation) -> As
     workspace = (await client.get_workspace()).uuid
     async with open_journal(location) as journal:
         known = await journal.do(jobs_in, journal.database, workspace)
-        if name not in known and not await anext(client.iter_chats({"name": Names(name).marker}), None):
+        if name not in known and not await _is_on_cargo(client, Names(name)):
             raise InputError(f"Neither Cargo nor the journal has a job {name!r}.{near_matches(name, known)}")
         job = known.get(name) or await journal.do(Job.open, journal.database, workspace, name)
         yield _OpenJob(journal, job, Recovery(client, journal, job, name, 0.0, lambda text: None))
+
+
+async def _is_on_cargo(client: CargoClient, names: Names) -> bool:
+    """Whether a job has a marker or a checkpoint. An evaluation's markers go with its scratch agent."""
+    if await anext(client.iter_chats({"name": names.marker}), None):
+        return True
+    with contextlib.suppress(PermissionDeniedError, NotFoundError):
+        return bool(await list_files(client, names))
+    return False

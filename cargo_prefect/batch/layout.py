@@ -21,6 +21,8 @@ DETAILS: dict[str, JSON] = {
     "tokens": {"type": "integer"},
     "score": {"type": "number"},
 }
+TIMING: dict[str, JSON] = {"seconds": {"type": "number"}}
+"""The detail that only an evaluation's answers have: how long Cargo took over their message."""
 
 
 class Step:

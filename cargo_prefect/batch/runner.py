@@ -15,6 +15,7 @@ from cargo_prefect.batch.join import join_answers
 from cargo_prefect.batch.options import BatchRequest, Hooks, scope_digest
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.rows import ResultRows
+from cargo_prefect.batch.scratch_agent import Variant
 from cargo_prefect.batch.session import Session, open_session
 from cargo_prefect.batch.tally import Totals
 from cargo_prefect.chat.schema import AnswerT
@@ -23,16 +24,22 @@ _SHOWN_PROMPTS = 5
 
 
 async def run_batch(
-    client: CargoClient, request: BatchRequest[AnswerT], hooks: Hooks | None = None
+    client: CargoClient,
+    request: BatchRequest[AnswerT],
+    hooks: Hooks | None = None,
+    variant: Variant | None = None,
 ) -> BatchResult[AnswerT]:
     """Get an answer for each row that lacks one, and write all rows to the output.
+
+    Args:
+        variant: For an evaluation, what answers in place of the request's agent.
 
     Raises:
         InputError: Something is wrong with the request, and nothing was spent.
         BatchError: The run stopped early, or too many rows failed. It has the `result`.
     """
     started = time.monotonic()
-    async with open_session(client, request, hooks or Hooks()) as session:
+    async with open_session(client, request, hooks or Hooks(), variant=variant) as session:
         intake, agent = session.intake, session.agent
         result: BatchResult[AnswerT] = BatchResult(
             job=request.job,

@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import os
 import random
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
@@ -18,10 +16,11 @@ from cargo_prefect.batch.answers import Policy, merge
 from cargo_prefect.batch.attempt import RunIdentity
 from cargo_prefect.batch.cancel import Cancellations
 from cargo_prefect.batch.corrections import Corrections, read_corrections
-from cargo_prefect.batch.definition import Definition
+from cargo_prefect.batch.definition import Definition, settings_digests
 from cargo_prefect.batch.edits.matching import Matches
 from cargo_prefect.batch.edits.review import Edits, Review
 from cargo_prefect.batch.engine import FLOW_CANCELLED, JOB_CANCELLED, Engine
+from cargo_prefect.batch.inputs import open_input
 from cargo_prefect.batch.intake import Intake, Page, read_input
 from cargo_prefect.batch.journal.async_journal import AsyncJournal, open_journal
 from cargo_prefect.batch.journal.catalog import count_paid, spending_by_run
@@ -30,7 +29,7 @@ from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.journal.row_answers import RowAnswers
 from cargo_prefect.batch.journal.worker import Worker
 from cargo_prefect.batch.keys import prefix_of
-from cargo_prefect.batch.layout import DETAILS, Layout, Step
+from cargo_prefect.batch.layout import DETAILS, TIMING, Layout, Step
 from cargo_prefect.batch.names import LeaseName
 from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, Paid, Progress, scope_digest
 from cargo_prefect.batch.output import Destination, destination_for
@@ -41,14 +40,12 @@ from cargo_prefect.batch.packing.packer import Packer
 from cargo_prefect.batch.packing.planner import Passed, Planner
 from cargo_prefect.batch.recovery.catch_up import Patience, Recovery
 from cargo_prefect.batch.recovery.lease import Lease, renewal_seconds
-from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.routes.base import RouteContext
-from cargo_prefect.batch.rows import EarlierRows
 from cargo_prefect.batch.scheduler import Stop
+from cargo_prefect.batch.scratch_agent import Variant
 from cargo_prefect.batch.selection import Selection
 from cargo_prefect.batch.tally import Totals
 from cargo_prefect.chat.schema import OutputSchema
-from cargo_prefect.records import Prompt, Query, Records, Source, Table
 
 # A run starts again when it gives way to another journal's, or wakes from a stall.
 _RESTARTS_WITHOUT_SENDING = 20
@@ -84,6 +81,7 @@ class Session:
     corrections: Corrections
     layout: Layout
     destination: Destination
+    variant: Variant | None
     planner: Planner | None = None
     """For a packed call, once it has caught up."""
     _totals: Totals = field(default_factory=Totals)
@@ -133,6 +131,15 @@ class Session:
         finally:
             await self._add_up_spending()
         return totals
+
+    async def collect(self) -> Totals:
+        """Read back whatever the job's runs have left on Cargo, once they are over, and send nothing."""
+
+        async def no_prompts() -> tuple[list[Page], int]:
+            await self._wait_for_live_runs(lambda: bool(self.job.open_keys()))
+            return [], 0
+
+        return await self.answer(no_prompts, audits=False)
 
     async def _add_up_spending(self) -> None:
         """Tell the hooks what the scope has paid on the job, and note how much of that other calls paid."""
@@ -233,7 +240,15 @@ class Session:
         self._runs.add(identity.id)
         output = self.schema.output if self.schema and self.schema.output != release.output else None
         context = RouteContext(
-            self.client, self.request, identity, names, self.policy, self.schema, output, self.uses_own_key
+            self.client,
+            self.request,
+            identity,
+            names,
+            self.policy,
+            self.schema,
+            output,
+            self.uses_own_key,
+            self.variant.settings if self.variant else {},
         )
         route = self.intake.salt if self.request.via == "server" else "chat"
         lease = Lease(
@@ -306,13 +321,22 @@ class Session:
 
 @contextlib.asynccontextmanager
 async def open_session(
-    client: CargoClient, request: BatchRequest, hooks: Hooks, *, is_sample: bool = False
+    client: CargoClient,
+    request: BatchRequest,
+    hooks: Hooks,
+    *,
+    is_sample: bool = False,
+    variant: Variant | None = None,
 ) -> AsyncIterator[Session]:
-    """Check the options, the output, the agent and the whole input, and open the job."""
-    prompt, source, origin, earlier = _input_of(request)
+    """Check the options, the output, the agent and the whole input, and open the job.
+
+    Args:
+        variant: For an evaluation, what answers in place of the request's agent.
+    """
+    prompt, source, origin, earlier = open_input(request)
     schema = None if request.output_schema is None else OutputSchema(request.output_schema)
     destination = await asyncio.to_thread(destination_for, request, origin)
-    agent = await client.get_agent(request.agent)
+    agent = variant.agent if variant else await client.get_agent(request.agent)
     release = agent.live_release()
     if release.heartbeat:
         raise InputError(
@@ -329,7 +353,10 @@ async def open_session(
         cancellations = Cancellations(client, recovery.names)
         await recovery.look()
         is_trial = is_sample or request.limit is not None
-        edits = Edits(client, journal, job, request, agent, prompt, schema, policy, hooks.notice, is_trial)
+        digests = (variant.digest, variant.digest) if variant else settings_digests(release)
+        edits = Edits(
+            client, journal, job, request, agent, digests, prompt, schema, policy, hooks.notice, is_trial
+        )
         salt = await edits.likely_salt()
         selection = Selection(prompt, request.where, earlier.steps if earlier else [])
         intake = await asyncio.to_thread(read_input, source, prompt, selection, salt, request.limit)
@@ -340,7 +367,7 @@ async def open_session(
             request.column_prefix,
             schema.written if schema else None,
             prompt.columns,
-            details=DETAILS if request.details else {},
+            details=TIMING if variant else DETAILS if request.details else {},
             has_corrections=request.corrections is not None,
         )
         step.limit = request.limit if intake.total + intake.total_skipped == request.limit else None
@@ -348,26 +375,5 @@ async def open_session(
         yield Session(
             client, request, hooks, journal, job, recovery, cancellations, agent, schema, policy,
             edits, await asyncio.to_thread(corrections.still_to_ask, intake), intake, corrections, layout,
-            destination,
+            destination, variant,
         )  # fmt: skip
-
-
-def _input_of(request: BatchRequest) -> tuple[Prompt, Source | EarlierRows, Records, Layout | None]:
-    """The prompt, the records' reader, what their chain began with, and the earlier steps' columns."""
-    if isinstance(request.records, BatchResult):
-        rows = request.records.stored_rows()
-        # A function of the whole row would make a new prompt whenever an earlier step asked again.
-        prompt = Prompt(request.prompt, {name for step in rows.layout.steps for name in step.bookkeeping})
-        prompt.check(rows.layout.names(nested=False))
-        return prompt, EarlierRows(rows), rows.origin, rows.layout
-    prompt, records = Prompt(request.prompt), cast(Records, request.records)
-    origin = records if isinstance(records, str | os.PathLike | Table | Query) else ()
-    source = Source(
-        records,
-        encoding=request.encoding,
-        quoted=request.quoted,
-        sheet=request.sheet,
-        links=request.links,
-        fields=prompt.fields,
-    )
-    return prompt, source, origin, None

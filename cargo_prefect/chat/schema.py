@@ -35,6 +35,7 @@ class OutputSchema:
     """A Pydantic model or a JSON Schema, checked, with every `$ref` inlined."""
 
     def __init__(self, source: SchemaLike) -> None:
+        self.source = source
         self.model = source if isinstance(source, type) and issubclass(source, BaseModel) else None
         if self.model is None and not isinstance(source, Mapping):
             raise InputError("output_schema must be a Pydantic model class, or a JSON Schema as a dict.")

@@ -21,6 +21,7 @@ _MODULES = {
     "apply": "agents",
     "ask": "ask",
     "run": "run",
+    "eval": "evaluate",
     "jobs": "jobs",
 }
 

@@ -16,7 +16,7 @@ def plan(spec_file: str, check: bool, block: str | None) -> None:
     from cargo_prefect.agents import AgentSpec, plan_agent
 
     spec = AgentSpec.from_file(spec_file)
-    result = run_with_client(block, lambda client: plan_agent(client, spec, resolve_block=_read_secret_block))
+    result = run_with_client(block, lambda client: plan_agent(client, spec, resolve_block=read_secret_block))
     _show(result)
     if check and result.has_changes:
         raise SystemExit(1)
@@ -55,7 +55,7 @@ def apply(spec_file: str, force: bool, index_timeout: float, settle: float, bloc
             force=force,
             settle=settle,
             index_timeout=index_timeout,
-            resolve_block=_read_secret_block,
+            resolve_block=read_secret_block,
             on_event=_show,
         ),
     )
@@ -67,7 +67,8 @@ def _show(event: object) -> None:
         click.secho(line, fg={"+ ": "green", "- ": "red", "~ ": "yellow"}.get(line.lstrip()[:2]))
 
 
-async def _read_secret_block(name: str) -> str:
-    from cargo_prefect.tasks.agents import read_secret_block
+async def read_secret_block(name: str) -> str:
+    """The text in a Secret block. Only a spec that names one makes the command import Prefect."""
+    from cargo_prefect.tasks import agents
 
-    return await read_secret_block(name)
+    return await agents.read_secret_block(name)

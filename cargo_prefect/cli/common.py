@@ -24,12 +24,21 @@ schema_option = click.option(
 )
 
 
-def journal_options(command: Callable[..., T]) -> Callable[..., T]:
-    block = click.option(
-        "--journal-block", metavar="NAME", help="A Secret block that holds the journal's URL."
-    )
-    where = click.option("--journal", help="A file or a postgresql:// URL.  [default: in Prefect's home]")
-    return where(block(command))
+def option_group(*options: Callable[[Any], Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """One decorator for several options, which keep their order in the help."""
+
+    def decorate(command: Callable[..., T]) -> Callable[..., T]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+journal_options = option_group(
+    click.option("--journal", help="A file or a postgresql:// URL.  [default: in Prefect's home]"),
+    click.option("--journal-block", metavar="NAME", help="A Secret block that holds the journal's URL."),
+)
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]  # It is generic only from click 8.4.

@@ -6,6 +6,7 @@ import time
 import click
 
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.loading import load_function
 
 
 @click.command()
@@ -16,12 +17,18 @@ from cargo_prefect.api.errors import InputError
     "--latency", type=click.FloatRange(min=0), default=0.5, show_default=True, help="Seconds an answer takes."
 )
 @click.option("--credits", type=click.FloatRange(min=0), default=1_000_000, help="The balance to start with.")
-def emulator(port: int, latency: float, credits: float) -> None:
+@click.option(
+    "--responder",
+    metavar="FILE.py:FUNCTION",
+    help="Answers each question in place of a model. Without it, answers fit their schema and mean nothing.",
+)
+def emulator(port: int, latency: float, credits: float, responder: str | None) -> None:
     """Serve a local, emulated Cargo until interrupted. It starts with one agent, named Assistant."""
     from cargo_prefect.emulator import Emulator
 
+    respond = load_function(responder, "the responder") if responder else None
     try:
-        cargo = Emulator(port=port, latency=latency, credits=credits).start()
+        cargo = Emulator(respond, port=port, latency=latency, credits=credits).start()
     except OSError as error:
         raise InputError(f"Cannot listen on port {port}: {error.strerror}.") from None
     cargo.add_agent("Assistant")

@@ -1,15 +1,12 @@
-"""The options of `cargo-prefect run` that read or write a database."""
+"""The options that read or write a database."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from cargo_prefect.cli.common import load_block
+from cargo_prefect.cli.common import load_block, option_group
 
-T = TypeVar("T")
-
-_OPTIONS = (
+source_options = option_group(
     click.option(
         "--database",
         metavar="URL",
@@ -20,6 +17,8 @@ _OPTIONS = (
     click.option("--database-block", metavar="NAME", help="A Secret block that holds that URL."),
     click.option("--from-table", metavar="NAME", help="Read this table, in place of INPUT."),
     click.option("--query", metavar="SQL", help="Read this query, in place of INPUT."),
+)
+target_options = option_group(
     click.option("--to-table", metavar="NAME", help="Write the answers to this table, in place of --to."),
     click.option("--key", metavar="COLUMN", multiple=True, help="Identifies a row. Repeat it for several."),
     click.option(
@@ -31,17 +30,10 @@ _OPTIONS = (
 )
 
 
-def table_options(command: Callable[..., T]) -> Callable[..., T]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
-
-
 def use_tables(options: dict[str, Any]) -> None:
     """Take the table options out of `options`, and set its `records` and `to` from them."""
-    url, block, source, query, target, key, pairs = map(
-        options.pop, ("database", "database_block", "from_table", "query", "to_table", "key", "column")
-    )
+    taken = ("database", "database_block", "from_table", "query", "to_table", "key", "column")
+    url, block, source, query, target, key, pairs = (options.pop(name, None) for name in taken)
     if sum(each is not None for each in (options["records"], source, query)) != 1:
         raise click.UsageError("Give one of INPUT, --from-table and --query.")
     if target is not None and options["to"] is not None:

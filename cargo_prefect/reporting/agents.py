@@ -2,7 +2,7 @@
 
 from cargo_prefect.agents.events import Deployed, Event, GateReport, Plan
 from cargo_prefect.markup import agent_link, count, credits, listing, page, table
-from cargo_prefect.reporting.artifacts import Artifact
+from cargo_prefect.reporting.artifacts import Artifact, sample_size
 from cargo_prefect.reporting.events import emit
 
 
@@ -28,10 +28,21 @@ def show_event(event: Event) -> None:
 def _show_gate(gate: GateReport) -> None:
     rows = [(case.name, case.failure or "Passed", credits(case.credits)) for case in gate.cases]
     name, passed = gate.agent_name, sum(case.passed for case in gate.cases)
-    headline = f"{'Passed' if gate.passed else 'Failed'}: {passed} of {count(len(rows), 'case')} right."
-    Artifact(name, "gate").show(lambda: (headline, table(["Case", "Result", "Credits"], rows)))
+    headline = f"{'Passed' if gate.passed else 'Failed'}: {gate.scores()}."
+    labelled = gate.evaluation.page(quotes_answers=bool(sample_size())) if gate.evaluation else ""
+    Artifact(name, "gate").show(
+        lambda: (headline, page(table(["Case", "Result", "Credits"], rows), labelled))
+    )
     if not gate.passed:
-        emit("agent.gate-failed", "agent", name, agent=name, cases=len(rows), passed=passed)
+        emit(
+            "agent.gate-failed",
+            "agent",
+            name,
+            agent=name,
+            cases=len(rows),
+            passed=passed,
+            accuracy=gate.accuracy,
+        )
 
 
 def _show_release(deployed: Deployed) -> None:

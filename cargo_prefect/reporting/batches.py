@@ -7,10 +7,11 @@ from typing import Any
 
 from cargo_prefect import markup
 from cargo_prefect.api.agents import Agent
-from cargo_prefect.api.errors import BatchError
+from cargo_prefect.api.errors import BatchError, EvaluationError
 from cargo_prefect.batch.estimate import Estimate
 from cargo_prefect.batch.options import BatchRequest, Progress
 from cargo_prefect.batch.result import BatchResult
+from cargo_prefect.evaluation.report import EvaluationReport
 from cargo_prefect.markup import cost, count, credits, first_rows, page, paragraph, readable, section, table
 from cargo_prefect.reporting.artifacts import Artifact, Log, sample_size
 from cargo_prefect.reporting.events import emit
@@ -71,7 +72,35 @@ class BatchReport:
         line = _sentences(result.summary(), wrote, result.about_failures(), self._total_line())
         self._log.info("%s", line)
 
+    def evaluated(self, report: EvaluationReport) -> None:
+        """Show an evaluation, whether or not all of its candidates finished."""
+        total, quotes = self._total_line(), bool(sample_size())
+        unfinished = f"Unfinished: {', '.join(report.unfinished)}. {cost(report.credits, report.unpriced)}."
+        Artifact(report.agent_name, "evaluation").show(
+            lambda: (
+                report.verdict() or unfinished,
+                page(report.page(quotes_answers=quotes), paragraph(total)),
+            )
+        )
+        for result in report.candidates.values():
+            self._log.info("%s: %s.", result.name, result.summary())
+        self._log.info("%s", _sentences(report.summary(), total))
+        scores = {"accuracy", "low", "high", "credits_per_row", "failed"}
+        emit(
+            "evaluation.failed" if report.unfinished else "evaluation.finished",
+            "job",
+            self._job,
+            **report.model_dump(include={"job", "rows", "best", "sent", "credits", "unpriced"}),
+            agent=report.agent_name,
+            candidates={name: each.model_dump(include=scores) for name, each in report.candidates.items()},
+            unfinished=list(report.unfinished),
+            flow_run_credits=self.flow_run_total.credits if self.flow_run_total else None,
+        )
+
     def failed(self, error: BaseException, *, cancelled: bool) -> None:
+        if isinstance(error, EvaluationError) and not cancelled:
+            self.evaluated(error.report)
+            return
         result = error.result if isinstance(error, BatchError) else None
         is_cancelled = result.stopped == "cancelled" if result else cancelled
         if isinstance(result, BatchResult) and not is_cancelled:

@@ -12,6 +12,7 @@ watch_heartbeat = sync_task(aio.watch_heartbeat)
 
 run_batch = sync_task(aio.run_batch)
 estimate_batch = sync_task(aio.estimate_batch)
+evaluate_agent = sync_task(aio.evaluate_agent)
 cancel_job = sync_task(aio.cancel_job)
 forget_job = sync_task(aio.forget_job)
 

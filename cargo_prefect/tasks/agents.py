@@ -1,7 +1,8 @@
 """The agent tasks: `agents/`, with secrets read from Prefect blocks and progress in the run's log."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from prefect import get_run_logger
@@ -19,7 +20,9 @@ from cargo_prefect.api.errors import InputError
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.releases import Release
 from cargo_prefect.api.templates import Template
+from cargo_prefect.batch.options import BatchRequest, Hooks
 from cargo_prefect.reporting.agents import show_event, show_plan
+from cargo_prefect.tasks.batch import within_run
 from cargo_prefect.tasks.payments import add_payments, payment
 from cargo_prefect.tasks.runs import logger
 
@@ -137,9 +140,16 @@ async def apply_agent(
         settle: Seconds to look for the result of a request that got no reply, before it is sent again.
         index_timeout: Seconds to wait for Cargo to index new knowledge files.
     """
+
+    @contextlib.asynccontextmanager
+    async def watch_gate(request: BatchRequest) -> AsyncIterator[Hooks]:
+        async with within_run(client, request) as (hooks, _):
+            yield hooks
+
     return await agents.apply_agent(
         client,
         spec,
+        watch_gate=watch_gate,
         force=force,
         settle=settle,
         index_timeout=index_timeout,

@@ -3,7 +3,7 @@
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.batch import jobs
 from cargo_prefect.chat import replies, wait
-from cargo_prefect.tasks import agents, batch, chat, creations, heartbeat, server_batches
+from cargo_prefect.tasks import agents, batch, chat, creations, evaluation, heartbeat, server_batches
 from cargo_prefect.tasks.bridge import async_task
 
 send_message = async_task(chat.send_message)
@@ -15,6 +15,7 @@ watch_heartbeat = async_task(heartbeat.watch_heartbeat)
 
 run_batch = async_task(batch.run_batch)
 estimate_batch = async_task(batch.estimate_batch)
+evaluate_agent = async_task(evaluation.evaluate_agent)
 cancel_job = async_task(jobs.cancel_job)
 forget_job = async_task(creations.forget_job)
 

@@ -12,7 +12,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import BatchError, InputError
+from cargo_prefect.api.errors import BatchError, EvaluationError, InputError
 from cargo_prefect.batch import estimate as estimates
 from cargo_prefect.batch import runner
 from cargo_prefect.batch.estimate import Estimate
@@ -46,7 +46,7 @@ class _EstimateRequest(_Request[Any]):
     sample: int = 20
 
 
-def _with_fields_of(
+def with_fields_of(
     request: Callable[P, Q], function: Callable[[CargoClient, Q], Coroutine[Any, Any, R]]
 ) -> Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]]:
     """`function`, made public with the request's fields as its parameters, so that they are written once."""
@@ -69,7 +69,7 @@ async def _run_batch(client: CargoClient, request: _Request[AnswerT]) -> BatchRe
     run_batch(cargo, "Scorer", "accounts.csv", prompt="Score {Company}", job="scores", to="scored.csv")
     ```
     """
-    async with _within_run(client, request) as (hooks, report):
+    async with within_run(client, request, request.concurrency_limit) as (hooks, report):
         call = hooks.scope, flow_run.run_count, request.job
         hooks.progress, hooks.refreshes_own = report.progress, call in _finished_calls
         result = await runner.run_batch(client, request, hooks)
@@ -86,20 +86,26 @@ async def _estimate_batch(client: CargoClient, request: _EstimateRequest) -> Est
     estimate = estimate_batch(cargo, "Scorer", "accounts.csv", prompt="Score {Company}", job="scores")
     ```
     """
-    async with _within_run(client, request) as (hooks, report):
+    async with within_run(client, request, request.concurrency_limit) as (hooks, report):
         estimate = await estimates.estimate_batch(client, request, request.sample, hooks)
     report.estimated(estimate)
     return estimate
 
 
-run_batch = _with_fields_of(_Request, _run_batch)
-estimate_batch = _with_fields_of(_EstimateRequest, _estimate_batch)
+run_batch = with_fields_of(_Request, _run_batch)
+estimate_batch = with_fields_of(_EstimateRequest, _estimate_batch)
 
 
 @contextlib.asynccontextmanager
-async def _within_run(client: CargoClient, request: _Request) -> AsyncIterator[tuple[Hooks, BatchReport]]:
-    """Give a bulk run its hooks and slots, count what it pays, and track what it leaves on Cargo."""
-    async with task_scope(client) as scope, _occupying(request, scope):
+async def within_run(
+    client: CargoClient, request: BatchRequest, limit: str | None = None
+) -> AsyncIterator[tuple[Hooks, BatchReport]]:
+    """Give a bulk run its hooks and slots, count what it pays, and track what it leaves on Cargo.
+
+    Args:
+        limit: The name of a global concurrency limit, to which the request's `concurrency` is lowered.
+    """
+    async with task_scope(client) as scope, _occupying(request, limit, scope):
         scope.raise_if_stopped()
         name, job, journal = f"records of job {request.job!r}", request.job, request.journal
         what, payments = f"Job {job}", dict[str, Payment]()
@@ -124,7 +130,7 @@ async def _within_run(client: CargoClient, request: _Request) -> AsyncIterator[t
             report.failed(error, cancelled=scope.stopped)
             if _left_nothing_open(error) and is_first:
                 scope.untrack(name)
-            if isinstance(error, BatchError):
+            if isinstance(error, BatchError | EvaluationError):
                 scope.raise_if_stopped()
             raise
         if is_first or not request.dry_run:
@@ -139,9 +145,9 @@ def _left_nothing_open(error: BaseException) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _occupying(request: _Request, scope: TaskScope) -> AsyncIterator[None]:
+async def _occupying(request: BatchRequest, name: str | None, scope: TaskScope) -> AsyncIterator[None]:
     """Hold one slot of the global limit for each record that may be in flight, for the whole run."""
-    if (name := request.concurrency_limit) is None or request.dry_run:
+    if name is None or request.dry_run:
         yield
         return
     try:

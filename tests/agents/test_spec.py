@@ -35,7 +35,7 @@ class Fit(BaseModel):
         ("name: A\noutput_schema: gone.json", "line 2: Cannot read"),
         ("name: A\noutput_schema: {score: integer}", "line 2: output_schema is not a JSON Schema"),
         ("name: A\ngate:\n- prompt: Hi", "line 3: gate.cases.0: A case needs expect, contains or check"),
-        ("name: A\ngate: {cases: []}", "gate.cases: "),
+        ("name: A\ngate: {cases: []}", "needs cases or a table"),
         ("name: A\ntriggers: {name: T, cron: 0 25 * * *, text: Go}", "A cron is minute, hour"),
         ("name: A\nactions: {slug: a, tool_uuid: t, agent_uuid: u}", "kind tool takes no agent_uuid"),
         ("name: A\nmcp_clients: {name: M, url: 'https://m.test', token: hunter2}", "must be {from_env"),

@@ -3,7 +3,6 @@
 import json
 from typing import Literal
 
-import openpyxl
 import pytest
 import sqlalchemy as sa
 from hypothesis import given, settings
@@ -16,7 +15,7 @@ from cargo_prefect.batch.options import Hooks
 from cargo_prefect.emulator import Answer
 from cargo_prefect.records import Query, Table
 from cargo_prefect.records.cells import as_text
-from tests.support import billed, companies, once_each, prompts, read_csv, write_csv
+from tests.support import billed, companies, edit_in_a_spreadsheet, once_each, prompts, read_csv, write_csv
 
 pytestmark = pytest.mark.anyio
 
@@ -38,19 +37,6 @@ def agent(cargo):
 
 def answers(result):
     return [row["cargo_answer"] for row in result.rows()]
-
-
-def edit_in_a_spreadsheet(output, to, edits):
-    """Keep the header and the edited rows of a workbook. `edits` are by row number, then by column."""
-    book = openpyxl.load_workbook(output)
-    sheet, header = book.active, [cell.value for cell in book.active[1]]
-    for number in range(sheet.max_row, 1, -1):
-        for column, value in edits.get(number - 2, {}).items():
-            sheet.cell(number, header.index(column) + 1).value = value
-        if number - 2 not in edits:
-            sheet.delete_rows(number)
-    book.save(to)
-    return to
 
 
 async def test_rows_edited_in_a_spreadsheet_survive_a_new_agent_job_and_journal(run, cargo, tmp_path, via):

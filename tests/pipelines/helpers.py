@@ -8,9 +8,20 @@ import httpx
 from prefect import get_client
 from prefect.events.worker import EventsWorker
 
+from flows.examples.responder import respond
+
 ROOT = Path(__file__).parents[2]
 BLOCK = f"cargo-{os.getpid()}"
 """The name of the credentials block. Each worker has its own, since they share a Prefect server."""
+
+
+def is_gate(question):
+    return question.agent_name.startswith("cargo-prefect evaluation")
+
+
+def after_the_gate(responder):
+    """A responder that leaves the classifier's gate to the example's."""
+    return lambda question: respond(question) if is_gate(question) else responder(question)
 
 
 def until(look, seconds=30):

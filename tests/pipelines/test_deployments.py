@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 from cargo_prefect.emulator import Answer, Emulator
+from flows.examples.responder import respond
 from tests.harness.processes import python
 from tests.pipelines.helpers import ROOT, read_csv, read_lines, until, write_leads
 
@@ -88,7 +89,7 @@ def site(tmp_path_factory, prefect_server):
     folder = tmp_path_factory.mktemp("site")
     for part in ("flows", "blocks", "deployments"):
         shutil.copytree(ROOT / part, folder / part)
-    with Emulator(credits_per_answer=0.5) as cargo, contextlib.ExitStack() as stack:
+    with Emulator(respond, credits_per_answer=0.5) as cargo, contextlib.ExitStack() as stack:
         site = Site(folder, prefect_server, cargo, stack)
         site.call("prefect block register --module cargo_prefect.blocks")
         site.call("python blocks/save_blocks.py")
@@ -160,7 +161,7 @@ def test_cancelling_in_mid_run_cancels_the_messages_on_cargo(site):
     until(lambda: len(site.paid("Slow")) >= 3, PATIENCE)
     site.post(f"flow_runs/{run}/set_state", state={"type": "CANCELLING"})
     site.wait(run, "CANCELLED")
-    site.cargo.configure(responder=None)
+    site.cargo.configure(responder=respond)
     until(lambda: {charge.status for charge in site.paid("Slow")[1:]} == {"cancelled"})
     assert len(site.paid("Slow")) < 10
 

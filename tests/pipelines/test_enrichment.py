@@ -11,7 +11,7 @@ from prefect.blocks.system import Secret
 from cargo_prefect.emulator import default_answer
 from flows.enrichment import enrichment
 from tests.harness.processes import Process, python
-from tests.pipelines.helpers import BLOCK, ROOT
+from tests.pipelines.helpers import BLOCK, ROOT, after_the_gate
 from tests.support import billed, wait_until
 
 ROWS, EDITED = (5000, 50) if os.environ.get("CARGO_PREFECT_CHAOS") == "long" else (90, 6)
@@ -58,7 +58,7 @@ def assert_right(engine):
 
 
 def test_killed_in_each_step_and_rerun_on_an_empty_disk(cargo, cargo_emulator, postgres, tmp_path):
-    cargo_emulator.configure(responder=answer, latency=0.05, credits_per_answer=PRICE)
+    cargo_emulator.configure(responder=after_the_gate(answer), latency=0.05, credits_per_answer=PRICE)
     engine = sa.create_engine(postgres.replace("://", "+psycopg://"), poolclass=sa.NullPool)
     with engine.begin() as connection:
         connection.exec_driver_sql(

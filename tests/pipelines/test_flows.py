@@ -20,7 +20,17 @@ from cargo_prefect.tasks.history import RunHistory
 from flows.classification import classification
 from flows.heartbeat import heartbeat
 from flows.research import research
-from tests.pipelines.helpers import BLOCK, artifacts, events, post, read_csv, read_lines, until, write_leads
+from tests.pipelines.helpers import (
+    BLOCK,
+    after_the_gate,
+    artifacts,
+    events,
+    post,
+    read_csv,
+    read_lines,
+    until,
+    write_leads,
+)
 
 classify = functools.partial(classification, credentials=BLOCK)
 
@@ -105,7 +115,9 @@ def paid_leads(emulator):
 
 
 def test_classification_pays_only_for_new_rows_and_lists_the_failed(cargo, cargo_emulator, tmp_path):
-    cargo_emulator.configure(responder=lambda q: Answer(error="Overloaded.") if "Bad" in q.prompt else None)
+    cargo_emulator.configure(
+        responder=after_the_gate(lambda q: Answer(error="Overloaded.") if "Bad" in q.prompt else None)
+    )
     names = ["Bad", *(f"Firm {n}" for n in range(30))]
     classify(write_leads(tmp_path / "leads.csv", names), str(tmp_path / "out"))
     classify(write_leads(tmp_path / "leads.csv", ["New", *names]), str(tmp_path / "out"))
@@ -150,13 +162,13 @@ def test_a_packed_classification_shows_its_audit_on_the_runs_page(cargo, cargo_e
         answer = default_answer(question.prompt, question.schema)
         return answer | {"urgency": "high" if question.pack_size > 1 and "77" in question.prompt else "low"}
 
-    cargo_emulator.configure(responder=responder)
+    cargo_emulator.configure(responder=after_the_gate(responder))
     leads = write_leads(tmp_path / "leads.csv", range(1000))
     state = classify(leads, str(tmp_path), pack=10, return_state=True)
 
     result, shown = state.result(), artifacts(state.state_details.flow_run_id)
     assert (result.counts["success"], result.audit.passed) == (1000, True)
-    assert len(cargo_emulator.ledger()) < 350
+    assert len(cargo_emulator.ledger()) < 375
     assert "in packs of 10; if their audit fails" in shown["estimate"]["description"]
     for fact in (
         "Passed 10",
@@ -172,7 +184,7 @@ def test_a_classifier_that_fails_its_gate_classifies_nothing(cargo, cargo_emulat
     state = classify(write_leads(tmp_path / "leads.csv", "ab"), str(tmp_path), return_state=True)
     assert isinstance(state.result(raise_on_failure=False), GateError)
     assert paid_leads(cargo_emulator) == []
-    assert "Failed: 1 of 4" in artifacts(state.state_details.flow_run_id)["gate"]["description"]
+    assert "Failed: 6 of 24" in artifacts(state.state_details.flow_run_id)["gate"]["description"]
 
 
 @pytest.fixture

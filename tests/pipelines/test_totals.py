@@ -13,7 +13,7 @@ from cargo_prefect.emulator import Answer
 from cargo_prefect.reporting import batches, spending
 from cargo_prefect.tasks import approval, watch
 from flows.classification import classification
-from tests.pipelines.helpers import BLOCK, artifacts, events, post, until, write_leads
+from tests.pipelines.helpers import BLOCK, after_the_gate, artifacts, events, post, until, write_leads
 from tests.support import companies
 from tests.tasks.helpers import BATCH, RECORDS, cancel, fails_once, scorer_action
 
@@ -79,22 +79,22 @@ def test_a_night_whose_rows_are_all_in_the_sample_shows_them_and_the_gate(
     cargo_emulator.configure(credits_per_answer=0.25)
     _, run, job = classify(tmp_path, 15)
 
-    assert cargo_emulator.spent() == 4.75
-    assert "has paid 4.75 credits." in shown_total(run)
+    assert cargo_emulator.spent() == 9.75
+    assert "has paid 9.75 credits." in shown_total(run)
     shown = artifacts(run)
     assert "15 answered, 0 failed, 3.75 credits." in shown["summary"]["description"]
     assert "3.75 credits" in shown["progress"]["description"]
     assert f"Output: {tmp_path}/classified.csv" in shown["summary"]["data"]
     assert (
         "Sent 15 (15 by an estimate or an earlier try), reused 0, 3.75 credits. "
-        f"Wrote {tmp_path}/classified.csv. In all, this flow run has paid 4.75 credits."
+        f"Wrote {tmp_path}/classified.csv. In all, this flow run has paid 9.75 credits."
     ) in caplog.text
     [payload] = [event["payload"] for event in events("cargo.batch", f"cargo.job.{job}")]
     assert [payload[name] for name in ("sent", "reused", "credits", "flow_run_credits")] == [
         15,
         0,
         3.75,
-        4.75,
+        9.75,
     ]
 
 
@@ -104,7 +104,7 @@ def test_the_sample_counts_towards_the_approval(cargo, cargo_emulator, tmp_path,
     monkeypatch.setattr(approval, "pause_flow_run", lambda wait_for_input, **_: forms.append(wait_for_input))
     state, _, job = classify(tmp_path, 50, approve_above=10)
 
-    assert (state.is_cancelled(), cargo_emulator.spent()) == (True, 6)
+    assert (state.is_cancelled(), cargo_emulator.spent()) == (True, 11)
     assert "30 leads were not sent. The sample cost 5 credits" in state.message
     for fact in (
         f"Job {job} would cost this run about 12.5 credits",
@@ -115,9 +115,7 @@ def test_the_sample_counts_towards_the_approval(cargo, cargo_emulator, tmp_path,
 
 
 def test_a_sample_that_fails_ends_the_run_with_its_cause(cargo, cargo_emulator, tmp_path):
-    cargo_emulator.configure(
-        responder=lambda q: Answer(error="Overloaded.") if q.prompt.endswith("Hello") else None
-    )
+    cargo_emulator.configure(responder=after_the_gate(lambda question: Answer(error="Overloaded.")))
     state, run, _ = classify(tmp_path, 50)
 
     assert "All 20 rows of the estimate's sample failed" in state.message
@@ -129,10 +127,10 @@ def test_a_retry_of_a_capped_run_fails_at_once_with_what_was_paid(cargo, cargo_e
     cargo_emulator.configure(credits_per_answer=0.25)
     state, run, _ = classify(tmp_path, 40, classification.with_options(retries=1), max_credits=8)
 
-    assert cargo_emulator.spent() == 9
+    assert cargo_emulator.spent() == 14
     assert "Start a new run to go on" in state.message
     assert "has paid 8 credits on the job" in state.message
-    assert "has paid 9 credits." in shown_total(run)
+    assert "has paid 14 credits." in shown_total(run)
 
 
 def test_a_long_run_logs_its_progress_and_a_cancelled_one_is_summed_up(

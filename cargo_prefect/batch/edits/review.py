@@ -7,7 +7,7 @@ from itertools import chain, takewhile
 
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import AgentChangedError, PermissionDeniedError, PromptChangedError
+from cargo_prefect.api.errors import AgentChangedError, InputError, PermissionDeniedError, PromptChangedError
 from cargo_prefect.batch.answers import Policy
 from cargo_prefect.batch.definition import Definition, PromptVersion, salt_for, settings_digests, shape_of
 from cargo_prefect.batch.edits.earlier import earlier_prompts
@@ -20,6 +20,7 @@ from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.names import Names
 from cargo_prefect.batch.options import BatchRequest
+from cargo_prefect.batch.scratch_agent import VARIANT_MARK
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.records import Prompt
@@ -53,6 +54,8 @@ class Edits:
     job: Job
     request: BatchRequest
     agent: Agent
+    digests: tuple[str, str]
+    """Of the settings that answer, as `settings_digests` gives them."""
     prompt: Prompt
     schema: OutputSchema | None
     policy: Policy
@@ -63,7 +66,6 @@ class Edits:
     def __post_init__(self) -> None:
         self._links = Links(self.job)
         self._reuse_note = Names(self.request.job).reused
-        self._digests = settings_digests(self.agent.live_release())
 
     async def likely_salt(self) -> str:
         """The salt that this run's keys have unless it is an edit. Raises if a changed agent stops it."""
@@ -136,13 +138,16 @@ class Edits:
 
     async def _generation(self, stored: Definition | None) -> tuple[str, bool]:
         """The generation of this run's answers, and whether it keeps those of changed settings."""
-        settings = self._digests[0]
+        settings = self.digests[0]
         old, generation = await self.journal.do(self._links.last_settings)
         if stored:
             old, generation = stored.settings, stored.current.generation
         if not (old and generation):
             return settings, False
-        if old in self._digests or (not stored and await self._was_only_closed(old)):
+        if old.startswith(VARIANT_MARK) != settings.startswith(VARIANT_MARK):
+            kind = "an evaluation" if old.startswith(VARIANT_MARK) else "a bulk run"
+            raise InputError(f"Job {self.request.job!r} is that of {kind}. Give this one a name of its own.")
+        if old in self.digests or (not stored and await self._was_only_closed(old)):
             return generation, False
         choice = self.request.on_agent_change if await self.journal.do(self.job.has_answers) else "ask_again"
         if choice == "stop":
@@ -159,7 +164,7 @@ class Edits:
         if self.agent.live_release().output:
             with contextlib.suppress(PermissionDeniedError):
                 releases = await self.client.list_releases(self.agent)
-                return (self._digests[0], old) in map(settings_digests, releases)
+                return (self.digests[0], old) in map(settings_digests, releases)
         return False
 
     def _asking(self, intake: Intake, generation: str, reuses_agent: bool) -> Asking:
@@ -175,7 +180,7 @@ class Edits:
             salt=salt,
         )
         own_schema, choice = self.request.output_schema is None, self.request.on_prompt_change
-        return Asking(self._digests[0], version, own_schema, intake.columns, choice, reuses_agent)
+        return Asking(self.digests[0], version, own_schema, intake.columns, choice, reuses_agent)
 
     async def _first_definition(self, asking: Asking) -> Definition:
         """The definition of a job that is new, or whose answers are older than its definition."""
@@ -186,7 +191,7 @@ class Edits:
         return Definition(
             settings=asking.settings,
             generations=((settings, generation),)
-            if settings and generation and settings not in self._digests
+            if settings and generation and settings not in self.digests
             else (),
             uses_agents_schema=asking.uses_agents_schema,
             current=asking.version,

@@ -19,8 +19,10 @@ def unpack(attempt: Attempt, outcomes: list[Outcome], judge: Judge, timeout_erro
         share = None if outcome.cost is None else outcome.cost / len(keys)
         each = outcome._replace(text=None, cost=share, pack=name, pack_size=len(keys))
         # A pack's sources and score are not those of any one row.
-        tokens = (outcome.details or {}).get("tokens")
-        each = each._replace(details={"tokens": round(tokens / len(keys))} if tokens else None)
+        details = {name: value for name, value in (outcome.details or {}).items() if name == "seconds"}
+        if tokens := (outcome.details or {}).get("tokens"):
+            details["tokens"] = round(tokens / len(keys))
+        each = each._replace(details=details or None)
         if outcome.status == "answered":
             rows += _items(keys, outcome.text or "", each, judge)
         elif outcome.status == "error" or outcome.error == timeout_error:

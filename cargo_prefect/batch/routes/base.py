@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from cargo_prefect.api.base import JSON
@@ -37,6 +37,8 @@ class RouteContext:
     """The `output` setting to send with each prompt, unless the agent's own is just that."""
     uses_own_key: Callable[[], Awaitable[bool]]
     """Whether the agent's model is billed by the customer's own provider, and not by Cargo."""
+    overrides: JSON = field(default_factory=dict, repr=False)
+    """An evaluation's settings, which each message carries. Only the chat route can send them."""
 
     @property
     def timeout_error(self) -> str:

@@ -103,7 +103,7 @@ class _Message(Delivery):
 
     async def send(self, guard: Guard) -> Landed | InDoubt | NotTaken | TooLarge | Finished:
         output = self._context.output_for(bool(self._attempt.packs))
-        settings = {"output": output} if output else None
+        settings = self._context.overrides | ({"output": output} if output else {})
         sent = await post(self._client, self._chat_uuid, self._attempt.texts()[0], settings, guard=guard)
         if isinstance(sent, Exchange):
             return self._landed(sent)
@@ -254,7 +254,10 @@ class _Message(Delivery):
             except ProtocolError as wrong:
                 status, error, stop = "error", str(wrong), Stop("error", str(wrong))
         cost = await credits_of(self._client, reply, only_reply=True) if reply.is_final else None
-        return Finished([Outcome(status, reply.text or None, error, cost, details=_details(reply))], stop)
+        details = _details(reply)
+        if self._context.overrides and reply.finished_at:
+            details["seconds"] = _duration(reply)
+        return Finished([Outcome(status, reply.text or None, error, cost, details=details)], stop)
 
 
 def _details(reply: Message) -> dict[str, Any]:

@@ -11,9 +11,11 @@ AT_ONCE = 8
 _GRACE = 5.0
 
 
-async def map_concurrently(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+async def map_concurrently(
+    work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: int = AT_ONCE
+) -> list[R]:
     """Run `work` on a few items at once, and return the results in order. The first failure stops all."""
-    slots = asyncio.Semaphore(AT_ONCE)
+    slots = asyncio.Semaphore(at_once)
 
     async def run(item: T) -> R:
         async with slots:

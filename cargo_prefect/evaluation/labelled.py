@@ -1,0 +1,222 @@
+"""Reading and checking the labelled rows, and drawing a sample of them, before anything is spent."""
+
+import contextlib
+import hashlib
+import heapq
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from cargo_prefect.api.errors import InputError, near_matches
+from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity
+from cargo_prefect.batch.inputs import open_input
+from cargo_prefect.batch.labels import TEXT, Field, is_blank
+from cargo_prefect.batch.spool import Spool
+from cargo_prefect.chat.schema import OutputSchema
+from cargo_prefect.chat.schema_parts import fields_of
+from cargo_prefect.evaluation.options import Candidate, Evaluation
+from cargo_prefect.records import Prompt, Records, names
+from cargo_prefect.records.cells import Row, as_json
+from cargo_prefect.records.write_text import unguarded
+
+MOST_ROWS = 100_000
+
+_PREFIX = "cargo_"
+_PAGE_ROWS = 500
+_NAMED_LABELS = 5
+
+
+class LabelledRow(NamedTuple):
+    """A row, with its prompt and its labels as each candidate has them."""
+
+    rank: bytes
+    """A sample is the rows of the lowest ranks."""
+    number: int
+    cells: Row
+    prompts: tuple[str, ...]
+    labels: tuple[dict[str, Any], ...]
+    """By field. One whose cell is blank is left out."""
+
+
+@dataclass
+class Labelled:
+    """The rows to ask, and how many were left out."""
+
+    columns: list[str]
+    label_columns: dict[str, str]
+    """By field."""
+    fields: list[dict[str, Field]]
+    """For each candidate."""
+    origin: Records
+    rows: list[LabelledRow] = field(default_factory=list)
+    unlabelled: int = 0
+    repeated: int = 0
+    not_sampled: int = 0
+
+
+def read_labelled(evaluation: Evaluation, candidates: Sequence[Candidate]) -> Labelled:
+    """Read the rows that have a label.
+
+    Raises:
+        InputError: A column is missing, or a label is one that some candidate could never give.
+    """
+    prompt, source, origin, earlier = open_input(evaluation.as_batch())
+    pages: Spool[list[tuple[int, Row]]] = Spool()
+    with contextlib.closing(iter(source)) as records:
+        while page := list(islice(records, _PAGE_ROWS)):
+            pages.append(page)
+    if not source.columns:
+        source.refuse_if_blank()
+        raise InputError("There are no rows to evaluate.")
+    columns = _label_columns(evaluation.expected, candidates[0].schema, source.columns, prompt.fields)
+    fields = [{path: _field_at(path, each) for path in columns} for each in candidates]
+    labelled = Labelled(source.columns, columns, fields, origin)
+    reader = _RowReader(labelled, evaluation, candidates, is_output=not earlier)
+
+    def distinct_rows() -> Iterator[LabelledRow]:
+        for where, row in (pair for page in pages for pair in page):
+            if read := reader.read(row, source.describe(where)):
+                yield read
+
+    wanted = min(evaluation.sample or MOST_ROWS + 1, MOST_ROWS + 1)
+    drawn = (
+        heapq.nsmallest(wanted, distinct_rows())
+        if evaluation.sample
+        else list(islice(distinct_rows(), wanted))
+    )
+    reader.refuse_bad_labels()
+    if len(drawn) > MOST_ROWS:
+        raise InputError(f"An evaluation takes up to {MOST_ROWS:,} rows. Set `sample` to draw fewer.")
+    if not drawn:
+        raise InputError(f"No row has a label in {' or '.join(map(repr, columns.values()))}.")
+    labelled.rows, labelled.not_sampled = sorted(drawn, key=attrgetter("number")), reader.count - len(drawn)
+    return labelled
+
+
+class _RowReader:
+    """Renders each row's prompts and reads its labels, and counts the rows that it leaves out."""
+
+    def __init__(
+        self, labelled: Labelled, evaluation: Evaluation, candidates: Sequence[Candidate], *, is_output: bool
+    ) -> None:
+        self._labelled, self._names, columns = labelled, [each.name for each in candidates], labelled.columns
+        self._is_copied = is_output and f"{_PREFIX}status" in columns
+        self._labels = {name for name in columns if self._is_label(name)}
+        hidden = self._labels | {name for name in columns if self._is_copied and name.startswith(_PREFIX)}
+        given = [evaluation.prompt, *(each.prompt for each in candidates)]
+        self._prompts = {id(each): self._checked(Prompt(each, hidden)) for each in given}
+        self._base, *self._order = map(id, given)
+        self._values: dict[tuple[int, str, str], Any] = {}
+        self._bad_labels: dict[tuple[str, str], str] = {}
+        self._met: set[bytes] = set()
+        self.count = 0
+
+    def read(self, row: Row, place: str) -> LabelledRow | None:
+        """None if the row has no label, or repeats an earlier one, which would count one answer twice."""
+        labelled = self._labelled
+        cells = {path: names.cell_in(row, column) for path, column in labelled.label_columns.items()}
+        if not (cells := {path: cell for path, cell in cells.items() if not is_blank(cell)}):
+            labelled.unlabelled += 1
+            return None
+        if self._is_copied:
+            row = {name: unguarded(cell) for name, cell in row.items()}
+        try:
+            texts = {key: each.standardise(row, each.render(row)) for key, each in self._prompts.items()}
+        except InputError as error:
+            raise InputError(f"At {place}: {error}") from error.__cause__
+        labels = tuple(
+            {path: self._value(number, path, cell, place) for path, cell in cells.items()}
+            for number in range(len(self._order))
+        )
+        compared = [labelled.fields[0][path].comparable(value) for path, value in labels[0].items()]
+        if (same := _hash((*texts.values(), *cells, *compared))) in self._met:
+            labelled.repeated += 1
+            return None
+        self._met.add(same)
+        self.count += 1
+        # By its cells, so that the sample stays when the prompt is reworded.
+        rank = _hash(identity(row, sorted(self._prompts[self._base].fields)) or texts[self._base])
+        return LabelledRow(rank, self.count, row, tuple(texts[key] for key in self._order), labels)
+
+    def refuse_bad_labels(self) -> None:
+        if problems := list(self._bad_labels.values()):
+            more = len(problems) - _NAMED_LABELS
+            lines = problems[:_NAMED_LABELS] + [f"So it is with {more:,} other labels."] * (more > 0)
+            raise InputError("\n".join([*lines, "Mend or clear those cells. Nothing was spent."]))
+
+    def _value(self, candidate: int, path: str, cell: Any, place: str) -> Any:
+        if (key := (candidate, path, as_json(cell))) not in self._values:
+            try:
+                self._values[key] = self._labelled.fields[candidate][path].read(cell)
+            except InputError as error:
+                whose = f", for the candidate {self._names[candidate]!r}" if candidate else ""
+                column, self._values[key] = self._labelled.label_columns[path], None
+                self._bad_labels.setdefault(key[1:], f"In {column!r} at {place}{whose}: {error}")
+        return self._values[key]
+
+    def _is_label(self, name: str) -> bool:
+        """Whether a column is a label's, or is an object that holds one."""
+        return any(f"{column}.".startswith(f"{name}.") for column in self._labelled.label_columns.values())
+
+    def _checked(self, prompt: Prompt) -> Prompt:
+        prompt.check(self._labelled.columns)
+        for name in prompt.fields:
+            if names.alike(name, [*self._labels, *self._labelled.label_columns.values()]):
+                raise InputError(
+                    f"The prompt's field {{{name}}} would show the agent its label. Leave it out."
+                )
+        return prompt
+
+
+def _label_columns(
+    expected: Mapping[str, str] | str | None,
+    schema: OutputSchema | None,
+    columns: list[str],
+    inputs: Sequence[str],
+) -> dict[str, str]:
+    """The column that holds each field's label."""
+    fields = fields_of(schema.written) if schema else {}
+    if expected is None:
+        if not (found := answer_columns(fields, columns, _PREFIX, inputs)):
+            example = f'{{"{next(iter(fields))}": "Label"}}' if fields else '"Label"'
+            raise InputError(f"Set `expected` to say which column holds the labels, as {example} would.")
+        choices = {name: column for name, column in found.items() if name and Field(fields[name]).is_choice}
+        return choices or found
+    if isinstance(expected, str):
+        if len(fields) > 1:
+            example = f'{{"{next(iter(fields))}": "{expected}"}}'
+            raise InputError(
+                f"The answer has several fields, so `expected` must name one, as {example} does."
+            )
+        expected = {next(iter(fields), WHOLE): expected}
+    found = {}
+    for path, column in expected.items():
+        holder = [name for name in columns if column.startswith(f"{name}.")]  # JSON Lines nests an answer.
+        if not ((exact := names.match(column, columns)) or holder):
+            raise InputError(f"`expected` names no column {column!r}.{near_matches(column, columns)}")
+        found[path] = exact or column
+    return found
+
+
+def _field_at(path: str, candidate: Candidate) -> Field:
+    """The field of a candidate's answer that a name or a dotted path leads to."""
+    schema = candidate.schema.written if candidate.schema else TEXT
+    for step in steps_of(path, fields_of(schema)):
+        if step not in (fields := fields_of(schema)):
+            hint = (
+                near_matches(step, fields) or " Give it an output_schema, or give `expected` only a column."
+            )
+            raise InputError(f"The answers of {candidate.name!r} have no field {path!r}.{hint}")
+        schema = fields[step]
+    return Field(schema)
+
+
+def steps_of(path: str, fields: Mapping[str, Any]) -> list[str]:
+    """The names that lead to a field. A field's own name may hold a dot."""
+    return [] if path == WHOLE else [path] if path in fields else path.split(".")
+
+
+def _hash(value: Hashable) -> bytes:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=12).digest()
