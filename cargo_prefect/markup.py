@@ -7,11 +7,16 @@ the UI links a bare address even when it is escaped, and a pipe can end a table'
 import html
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 _CELL = 200
 _LISTING = 20_000
+# In characters, in a window of 1,280 px. Prefect's UI strips styles, cuts off a card's longer lines, and
+# prints a longer word over what is beside it.
+_CARD_WIDTH, _PARAGRAPH_WIDTH, _TABLE_WIDTH = 30, 60, 76
+_NARROWEST_COLUMN, _COLUMN_GAP = 10, 2
 # Controls, which PostgreSQL or a browser would drop; overrides that reverse text; lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -36,30 +41,54 @@ def _clip(text: str, limit: int) -> str:
     return _UNPRINTABLE.sub("\ufffd", text if len(text) <= limit else f"{text[: limit - 1]}…")
 
 
-def _element(tag: str, value: Any, limit: int = _CELL) -> str:
-    return f"<{tag}>{html.escape(plain(value, limit))}</{tag}>"
+def _element(tag: str, text: str, width: int | None) -> str:
+    """An element with a line of text, whose words are broken if they are longer than `width`."""
+    words = (textwrap.wrap(word, width or len(word)) for word in text.split())
+    return f"<{tag}>{' '.join('<br>'.join(map(html.escape, word)) for word in words)}</{tag}>"
 
 
 def heading(text: str) -> str:
-    return _element("h3", text)
+    return _element("h3", plain(text), _PARAGRAPH_WIDTH)
 
 
 def title(text: str) -> str:
-    return f"<p>{_element('strong', text)}</p>"
+    return f"<p>{_element('strong', plain(text), _PARAGRAPH_WIDTH)}</p>"
 
 
 def paragraph(text: str) -> str:
-    return _element("p", text, 1000)
+    return _element("p", plain(text, 1000), _PARAGRAPH_WIDTH)
+
+
+def card(title: str, text: str) -> str:
+    """An artifact's description, in lines that fit its card on the run's page."""
+
+    def lines(text: str) -> str:
+        return " <br>".join(map(html.escape, textwrap.wrap(plain(text, 1000), _CARD_WIDTH)))
+
+    return (f"<p><strong>{lines(title)}</strong></p>" if title else "") + f"<p>{lines(text)}</p>"
 
 
 def listing(text: str) -> str:
     return f"<pre>{html.escape(_clip(text, _LISTING))}</pre>".replace("\n", "&#10;")
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[Any]], limit: int = _CELL) -> str:
-    head = "".join(_element("th", column) for column in columns)
-    body = "".join(f"<tr>{''.join(_element('td', cell, limit) for cell in row)}</tr>" for row in rows)
+def table(
+    columns: Sequence[str], rows: Iterable[Sequence[Any]], limit: int = _CELL, *, fit: bool = True
+) -> str:
+    """A table whose cells show up to `limit` characters. With `fit`, long words are broken to fit the UI."""
+    names, cells = [plain(name) for name in columns], [[plain(cell, limit) for cell in row] for row in rows]
+    width = _longest_word_that_fits([names, *cells]) if fit else None
+    head = "".join(_element("th", name, width) for name in names)
+    body = "".join(f"<tr>{''.join(_element('td', cell, width) for cell in row)}</tr>" for row in cells)
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else ""
+
+
+def _longest_word_that_fits(rows: list[list[str]]) -> int:
+    longest = [max(map(len, " ".join(column).split()), default=0) for column in zip(*rows, strict=False)]
+    for width in range(_TABLE_WIDTH, _NARROWEST_COLUMN, -1):
+        if sum(min(length, width) + _COLUMN_GAP for length in longest) <= _TABLE_WIDTH:
+            return width
+    return _NARROWEST_COLUMN
 
 
 def first_rows(

@@ -113,6 +113,7 @@ def read_text(file: Path) -> str:
 
 
 def read_yaml(file: Path) -> SpecDocument:
+    file = Path(str(file).strip("\r\n"))
     text = read_text(file)
     try:
         # JSON is not quite YAML: it may be indented with tabs, and writes an emoji as two escapes.

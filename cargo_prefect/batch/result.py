@@ -246,7 +246,7 @@ class BatchResult(BaseModel, Generic[AnswerT]):
         causes = [(f"{count:,}", cause) for cause, count in self.causes.items()]
         return markup.page(
             heading,
-            markup.table(names, [list(map(row.get, names)) for row in rows], 80),
+            markup.table(names, [list(map(row.get, names)) for row in rows], 80, fit=False),
             markup.table(["Rows", "Cause of failure"], causes),
         )
 

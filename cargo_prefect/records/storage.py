@@ -44,7 +44,7 @@ def cause_of(error: BaseException) -> str:
 
 class DataFile:
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        given = os.fsdecode(location)
+        given = os.fsdecode(location).strip("\r\n")  # A form's field or a secret often ends in one.
         self._fs: Any = None
         self._web = bool(_WEB.search(given))
         self.label = given

@@ -47,7 +47,7 @@ class Artifact:
     def __init__(self, subject: str, topic: str, kind: str = "markdown", *, whole_flow: bool = False) -> None:
         slug = re.sub("[^a-z0-9]+", "-", subject.lower())[:60].strip("-") or "cargo"
         self._key = f"{slug}-{topic}" if topic in _KEYED else None
-        self._title = "" if self._key else markup.title(f"{topic.capitalize()}: {subject}")
+        self._title = "" if self._key else f"{topic.capitalize()}: {subject}"
         self._topic = topic
         self._kind = kind
         task_run, self.flow_run = get_task_and_flow_run_ids()
@@ -66,7 +66,7 @@ class Artifact:
 
     def write(self, client: SyncPrefectClient, render: Render) -> None:
         description, data = render()
-        fields: dict[str, Any] = {"description": self._title + markup.paragraph(description), "data": data}
+        fields: dict[str, Any] = {"description": markup.card(self._title, description), "data": data}
         # Not through the client's artifact methods, which copy the content into an event too.
         if self._id:
             client.request("PATCH", "/artifacts/{id}", path_params={"id": self._id}, json=fields)

@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import anyio
-from prefect import Task
+from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import TaskRun
 from prefect.utilities.annotations import BaseAnnotation, opaque, unmapped
 from pydantic import BaseModel
 
 from cargo_prefect.agents.spec_file import read_yaml
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import InputError
+from cargo_prefect.api.errors import BatchError, InputError
 from cargo_prefect.batch.caller import WaitingCaller, use_running_loop
 from cargo_prefect.credentials import CargoCredentials
 from cargo_prefect.docstrings import ReadableSignature, with_args
@@ -91,13 +92,8 @@ def async_task(
     """A task like `function`, with credentials where that takes a client."""
 
     async def run(cargo: CargoCredentials, *args: P.args, **kwargs: P.kwargs) -> R:
-        if not isinstance(cargo, CargoCredentials):
-            raise InputError(
-                f"The first argument of {function.__name__} must be a CargoCredentials block, "
-                f"not {type(cargo).__name__}. Use CargoCredentials.load(name) or CargoCredentials.from_env()."
-            )
-
         log_to_runs()
+        _check_credentials(cargo, function.__name__)
 
         async def call() -> R:
             use_running_loop()
@@ -115,6 +111,20 @@ def async_task(
         run, function, signature
     )
     return task
+
+
+def _check_credentials(cargo: object, task: str) -> None:
+    if inspect.iscoroutine(cargo):
+        cargo.close()
+        raise InputError(
+            f"{task} was given a coroutine in place of its credentials. In an async flow or a notebook, "
+            "`load` returns one: use `await CargoCredentials.aload(name)`."
+        )
+    if not isinstance(cargo, CargoCredentials):
+        raise InputError(
+            f"The first argument of {task} must be a CargoCredentials block, not {type(cargo).__name__}. "
+            "Use CargoCredentials.load(name) or CargoCredentials.from_env()."
+        )
 
 
 async def _with_clean_up(coroutine: Coroutine[Any, Any, R]) -> R:
@@ -150,10 +160,20 @@ def _task(run: Any, like: Callable[..., Any], signature: inspect.Signature) -> A
     run.__qualname__ = f"{run.__qualname__}.{like.__name__}"
     run.__signature__ = signature
     # Two blocks that differ only in their secret share a cache key, so a cache could cross workspaces.
-    task = CargoTask(run, name=like.__name__, cache_policy=NO_CACHE)
+    task = CargoTask(run, name=like.__name__, cache_policy=NO_CACHE, retry_condition_fn=_is_worth_retrying)
     if {"agent", "spec", "handle", "template"} & signature.parameters.keys():
         task.task_run_name = functools.partial(_run_name, like.__name__)
     return task
+
+
+def _is_worth_retrying(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+    """Whether a retry could end differently. Wrong input, a cap and a cancelled job all need a person."""
+    error: object = state.data
+    if isinstance(error, BatchError) and error.result:
+        return error.result.stopped not in ("cap", "cancelled")
+    while isinstance(error, InputError):  # One that stands for another, such as a database's, may pass.
+        error = error.__context__
+    return error is not None
 
 
 def _run_name(task: str, parameters: Mapping[str, Any]) -> str:

@@ -134,6 +134,37 @@ def test_jobs_are_listed_shown_forgotten_and_pruned(cargo):
     assert "'scores'" in command("jobs", "prune", "--older-than", "0").output
 
 
+@pytest.mark.parametrize("via", ["chat", "server"])
+def test_jobs_show_agrees_with_the_run_on_any_machine(cargo, via):
+    wrong = {"Score Company 4": "Not JSON", "Score Company 5": Answer(error="Overloaded.")}
+    cargo.configure(responder=lambda question: wrong.get(question.prompt))
+    ran = command(*RUN, "--output-schema", "schema.json", "--via", via, status=1)
+    assert "4 success, 1 error, 1 invalid" in ran.stderr
+
+    for journal in ([], ["--journal", "another.db"]):
+        shown = command("jobs", "show", "scores", *journal).output
+        for line in (
+            "4 answered\n",
+            "1 answered in a way that breaks",
+            "1 failed",
+            "1 The answer is not JSON",
+        ):
+            assert line in shown
+        assert f"Paid {cargo.spent():g} credits" in shown
+
+
+def test_a_dry_run_leaves_no_job(cargo):
+    command(*RUN, "--dry-run")
+    assert "has no jobs" in command("jobs", "list").output
+    assert "only had dry runs" in command("jobs", "show", "scores", status=2).stderr
+
+
+def test_credits_in_an_output_are_rounded(cargo):
+    cargo.configure(credits_per_answer=0.1 + 0.2)
+    command(*RUN)
+    assert {row["cargo_credits"] for row in read_csv("out.csv")} == {"0.3"}
+
+
 def test_ctrl_c_leaves_the_work_running_until_the_job_is_cancelled(cargo):
     cargo.configure(latency=600)
     with start(*RUN) as process:

@@ -38,8 +38,9 @@ def post(path, **body):
 
 
 def artifacts(flow_run):
-    """A run's artifacts by their topics."""
+    """A run's artifacts by their topics, without the line breaks that fit them to the page."""
     found = post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [str(flow_run)]}})
+    found = json.loads(json.dumps(found).replace("<br>", ""))
     return {artifact["metadata_"]["cargo"]: artifact for artifact in found if artifact["metadata_"]}
 
 

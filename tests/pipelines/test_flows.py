@@ -110,6 +110,21 @@ def test_a_change_seen_by_a_run_that_failed_is_reported_by_the_next(market, monk
     assert market.run(a=STRONG) == [("a", "changed", "fit", "weak", "strong")]
 
 
+def test_a_long_table_of_changes_shows_every_kind_and_names_the_rest(market):
+    market.run(**{f"firm{n}": WEAK for n in range(60)}, gone=WEAK)
+    runs = []
+
+    def pipeline(*args, **options):
+        runs.append(research(*args, **options, return_state=True))
+        return runs[0].result()
+
+    assert len(market.run(pipeline, **{f"firm{n}": STRONG for n in range(60)}, added=WEAK)) == 62
+    shown = until(lambda: artifacts(runs[0].state_details.flow_run_id).get("changes"))["data"]
+    assert "<td>added</td><td>new</td>" in shown
+    assert "<td>gone</td><td>removed</td>" in shown
+    assert f"12 more in {max((market.folder / 'out').glob('*.changes.csv'))}" in shown
+
+
 def paid_leads(emulator):
     return [charge.prompt for charge in emulator.ledger() if charge.prompt.endswith("Hello")]
 
@@ -126,6 +141,21 @@ def test_classification_pays_only_for_new_rows_and_lists_the_failed(cargo, cargo
     assert [row["Company"] for row in table if row["cargo_answer.intent"]] == ["New", *names[1:]]
     failed = read_csv(tmp_path / "out/failed.csv")
     assert [(row["Company"], row["cargo_error"]) for row in failed] == [("Bad", "Overloaded.")]
+
+
+def test_classification_retries_failed_leads_and_takes_corrections_when_asked(
+    cargo, cargo_emulator, tmp_path
+):
+    cargo_emulator.configure(responder=lambda q: Answer(error="Overloaded.") if "Bad" in q.prompt else None)
+    leads = write_leads(tmp_path / "leads.csv", ["Bad", "Good"])
+    with pytest.raises(BatchError, match="Set retry_failed"):
+        classify(leads, str(tmp_path))
+    cargo_emulator.configure(responder=None)
+    (tmp_path / "fixes.csv").write_text("Company,Title,Message,cargo_answer.reason\nGood,CTO,Hello,Known\n")
+    classify(leads, f"{tmp_path}\n", retry_failed=True, corrections=str(tmp_path / "fixes.csv"))
+    bad, good = read_csv(tmp_path / "classified.csv")
+    assert (bad["cargo_status"], good["cargo_answer.reason"]) == ("success", "Known")
+    assert len(paid_leads(cargo_emulator)) == 3
 
 
 def test_classification_stops_at_its_cap_with_both_files_written(cargo, cargo_emulator, tmp_path):
@@ -219,6 +249,17 @@ def test_a_lost_variable_repeats_no_chat_event_or_line(monitor, cargo_emulator, 
     assert monitor().chat_uuid is None
     cargo_emulator.advance(9000)
     assert len(read_lines(tmp_path / "out")) == len(cargo_emulator.ledger()) == 3
+
+
+def test_a_monitors_page_has_findings_as_rows_and_credits_and_names_the_rest(monitor, cargo_emulator):
+    cargo_emulator.advance(11 * 900)
+    state = monitor(return_state=True)
+    shown = artifacts(state.state_details.flow_run_id)
+    assert "<td>Acme</td><td>Private news</td><td>https://example.com</td>" in shown["heartbeat"]["data"]
+    assert "4 more in" in shown["heartbeat"]["data"]
+    assert "{" not in shown["heartbeat"]["data"]
+    for topic in ("heartbeat", "credits"):
+        assert f" {cargo_emulator.spent():g} credits" in shown[topic]["description"]
 
 
 @pytest.mark.parametrize("refuses", ["a window over 14 days", "every look-up"])

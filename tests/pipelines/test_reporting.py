@@ -1,6 +1,8 @@
 """What a run leaves in Prefect, and that leaving it costs the work nothing."""
 
 import asyncio
+import html
+import re
 import socket
 import time
 import uuid
@@ -61,7 +63,31 @@ def test_no_text_leaves_its_element(text):
     page = markup.page(markup.paragraph(text), markup.listing(text), markup.table([text], [[text]]))
     shown = Rendered(page.encode().decode())
     assert shown.blocks == {"html_block"}
-    assert shown.tags == ["p", "pre", "table", "thead", "tr", "th", "tbody", "tr", "td"]
+    assert [tag for tag in shown.tags if tag != "br"] == [
+        "p",
+        "pre",
+        "table",
+        "thead",
+        "tr",
+        "th",
+        "tbody",
+        "tr",
+        "td",
+    ]
+
+
+def test_cards_and_long_words_are_broken_to_fit_and_lose_no_text():
+    url, sentence = (
+        "https://example.com/" + "long_&_" * 30,
+        "Stopped at the spending cap. 32 answered, 0 failed.",
+    )
+    for page, text, width in (
+        (markup.card("", sentence), sentence, 31),
+        (markup.paragraph(url), url, 60),
+        (markup.table(["", ""], [[url, url]], 1000), url * 2, 36),
+    ):
+        assert Rendered(page).text == text
+        assert max(len(html.unescape(line)) for line in re.split("<[^>]+>", page)) <= width
 
 
 def test_every_artifact_keeps_hostile_text_as_text(cargo, cargo_emulator):

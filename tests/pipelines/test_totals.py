@@ -22,7 +22,7 @@ def shown_total(run):
     """The description of the run's one artifact of credits."""
     found = post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [str(run)]}})
     [total] = [each["description"] for each in found if each["key"] == "cargo-credits"]
-    return total
+    return total.replace("<br>", "")
 
 
 def test_every_task_that_pays_counts_once_over_retries_in_new_processes(cargo, cargo_emulator):

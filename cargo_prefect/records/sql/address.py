@@ -25,7 +25,7 @@ def resolve(connection: Any) -> sa.URL | sa.Engine:
         connection = connection.get_secret_value()
     connection = getattr(connection, "sync_engine", connection)
     if isinstance(connection, str):
-        connection = _parse(connection)
+        connection = _parse(connection.strip("\r\n"))
     if isinstance(connection, sa.URL):
         if connection.drivername in ("postgres", "postgresql"):
             return connection.set(drivername="postgresql+psycopg")
