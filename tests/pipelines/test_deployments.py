@@ -130,7 +130,7 @@ def test_all_three_run_to_completion_with_an_approval_on_the_way(site):
     question = until(
         lambda: (r := site.api.get(f"flow_runs/{nightly}/input/{keys['description']}")).is_success and r
     )
-    assert "40 rows to send, for about 20 credits" in question.text
+    assert "would cost this run about 30 credits" in question.text
     assert len(site.paid("Hello")) == 20
     assert site.post(f"flow_runs/{nightly}/resume", run_input={"decision": "approve"})["status"] == "ACCEPT"
     for run in (nightly, research, monitor):
@@ -141,7 +141,7 @@ def test_all_three_run_to_completion_with_an_approval_on_the_way(site):
         row["cargo_status"] for row in read_csv(site.folder / "output/classification/classified.csv")
     } == {"success"}
     assert len(site.paid("brief")) == len(read_lines(site.folder / "output/research")) == 5
-    topics = ("plan", "gate", "release", "estimate", "progress", "summary")
+    topics = ("credits", "plan", "gate", "release", "estimate", "progress", "summary")
     until(lambda: site.artifacts(nightly) == set(topics))
     assert site.event("cargo.batch.finished", nightly)
 
