@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cargo_prefect.batch.options import BatchRequest
     from cargo_prefect.batch.result import BatchResult
     from cargo_prefect.chat.schema import AnswerT
-    from cargo_prefect.tasks import batch, chat
+    from cargo_prefect.tasks import chat
 
     P = ParamSpec("P")
     R = TypeVar("R")
@@ -63,9 +63,9 @@ class CargoAgent(CargoBlock):
 
     if TYPE_CHECKING:
         ask = _method(chat.ask)
-        run_batch = _method(_task_of(batch._Request))
+        run_batch = _method(_task_of(BatchRequest))
         aask = _async_method(chat.ask)
-        arun_batch = _async_method(_task_of(batch._Request))
+        arun_batch = _async_method(_task_of(BatchRequest))
     else:
 
         def ask(self, text, **options):

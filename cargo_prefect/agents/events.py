@@ -15,18 +15,28 @@ from cargo_prefect.markup import count
 
 
 class Plan(BaseModel):
-    """What applying a spec would change."""
+    """What applying a spec would change. Print it to read it.
+
+    Attributes:
+        agent_name: The agent's name.
+        agent_uuid: Its uuid, or None if it would be created.
+        changes: Each difference from the deployed agent.
+        deploys: Whether a new release would be made. A new name or icon needs none.
+        conflicts: Unfinished edits in the draft, which stop the deploy unless it is forced.
+        model: The model that would answer.
+        price: That model's credits for 1,000 tokens.
+        gate_cases: How many paid test cases would run first.
+        gate_rows: How many paid rows of a labelled table would be asked first.
+        notes: Warnings, such as for a deprecated model.
+    """
 
     agent_name: str
     agent_uuid: str | None = None
-    """None if the agent would be created."""
     changes: list[Change] = []
     deploys: bool = False
     conflicts: list[Change] = []
-    """Unfinished edits in the draft, which stop the deploy unless it is forced."""
     model: str | None = None
     price: float | None = None
-    """Credits for 1,000 tokens."""
     gate_cases: int = 0
     gate_rows: int = 0
     notes: list[str] = []
@@ -66,12 +76,21 @@ class Plan(BaseModel):
 
 
 class CaseResult(BaseModel):
+    """How a candidate release did on one case of its gate.
+
+    Attributes:
+        name: The case's name.
+        failure: Why it failed, or None if it passed.
+        answer: What the agent wrote.
+        credits: What it cost, or None if Cargo does not say.
+        question_uuid: The message that was paid for. An apply that finds it again does not pay again.
+    """
+
     name: str
     failure: str | None = None
     answer: str = ""
     credits: float | None = None
     question_uuid: str = ""
-    """Of the message that was paid for. An apply that finds it again does not pay again."""
 
     @property
     def passed(self) -> bool:
@@ -138,7 +157,13 @@ class GateReport(BaseModel):
 
 
 class Deployed(BaseModel):
-    """A new release is live."""
+    """A new release is live.
+
+    Attributes:
+        agent: The agent, with that release.
+        changes: How it differs from the one before.
+        rolled_back_to: The version that it restores, if it is a rollback.
+    """
 
     agent: Agent
     changes: list[Change]
@@ -151,7 +176,11 @@ class Deployed(BaseModel):
 
 
 class Notice(BaseModel):
-    """Something that the user should know, and that stops nothing."""
+    """Something that the user should know, and that stops nothing.
+
+    Attributes:
+        text: What to tell them.
+    """
 
     text: str
 

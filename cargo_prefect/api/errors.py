@@ -32,18 +32,26 @@ class CargoError(Exception):
 
 
 class InputError(CargoError):
-    pass
+    """The request is wrong, and nothing was spent. The message says what to change."""
 
 
 class AgentChangedError(InputError):
-    pass
+    """A job's agent has changed since it answered. Choose with `on_agent_change`."""
 
 
 class PromptChangedError(InputError):
-    pass
+    """A job's prompt or schema has changed since it was answered. Choose with `on_prompt_change`."""
 
 
 class APIError(CargoError):
+    """Cargo refused a request.
+
+    Args:
+        message: What was refused, and what to do.
+        status: The HTTP status.
+        reason: Cargo's own code for it, such as `notEnoughCredits`, if it gave one.
+    """
+
     def __init__(self, message: str, *, status: int = 0, reason: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -51,34 +59,42 @@ class APIError(CargoError):
 
 
 class AuthenticationError(APIError):
-    pass
+    """Cargo does not accept the token."""
 
 
 class PermissionDeniedError(APIError):
-    pass
+    """The token may not do this."""
 
 
 class NotFoundError(APIError):
-    pass
+    """Cargo does not have what was asked for."""
 
 
 class OutOfCreditsError(APIError):
-    pass
+    """The workspace has too few credits. Add some, and run again."""
 
 
 class UnavailableError(CargoError):
-    pass
+    """Cargo did not act on the request, so it is safe to try again later."""
 
 
 class OutcomeUnknownError(CargoError):
-    pass
+    """Cargo may have acted on the request. Look before you repeat it."""
 
 
 class ProtocolError(CargoError):
-    pass
+    """Cargo's reply contradicts what we assume of it. `cargo-prefect doctor` tries those assumptions."""
 
 
 class ReplyError(CargoError):
+    """An agent's message failed or was cancelled.
+
+    Args:
+        message: What went wrong.
+        text: Whatever the agent had written.
+        credits: What the message cost, or None if Cargo does not say.
+    """
+
     def __init__(self, message: str, *, text: str = "", credits: float | None = None) -> None:
         super().__init__(message)
         self.text = text
@@ -86,18 +102,25 @@ class ReplyError(CargoError):
 
 
 class InvalidAnswerError(ReplyError):
-    pass
+    """An answer does not fit the schema. It was paid for, and is in `text`."""
 
 
 class ReplyTimeoutError(ReplyError):
-    pass
+    """The wait ran out. The work goes on, and can be waited for again."""
 
 
 class DraftConflictError(CargoError):
-    pass
+    """An agent's draft holds someone's unfinished edits. `force=True` discards them."""
 
 
 class GateError(CargoError):
+    """A changed agent failed its test cases, so it was not deployed.
+
+    Args:
+        message: Which cases failed.
+        report: The `GateReport`, with each case's result.
+    """
+
     def __init__(self, message: str, *, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
@@ -117,10 +140,17 @@ class EvaluationError(CargoError):
 
 
 class JournalError(CargoError):
-    pass
+    """The journal cannot be read or written."""
 
 
 class BatchError(CargoError):
+    """A bulk run stopped early, or had too many failures. What it paid for is kept.
+
+    Args:
+        message: Why, and what to do next.
+        result: The `BatchResult` so far. Its `stopped` says why the run ended.
+    """
+
     def __init__(self, message: str, *, result: Any = None) -> None:
         super().__init__(message)
         self.result = result

@@ -85,7 +85,7 @@ class Budget:
 class BatchRequest(Generic[AnswerT]):
     """Run an agent over many records, paying for each prompt once within `job`.
 
-    Attributes:
+    Args:
         agent: The agent's name or uuid, or an `Agent`. It must be deployed.
         records: The rows: a file's path or URL, a list of dicts, a pandas or Polars frame, a `Table`, a
             `Query`, or the `BatchResult` of an earlier step.
@@ -136,6 +136,8 @@ class BatchRequest(Generic[AnswerT]):
             own.
         journal: Where this worker keeps its copy of the job: a SQLite file, a `postgresql://` URL, or a
             Secret block that holds one. By default `CARGO_PREFECT_JOURNAL`, or a file in Prefect's home.
+        concurrency_limit: The name of a Prefect global concurrency limit. The task holds one of its slots for
+            each record that it may have in flight.
     """
 
     agent: AgentRef
@@ -170,6 +172,7 @@ class BatchRequest(Generic[AnswerT]):
     links: Links | None = None
     column_prefix: str = "cargo_"
     journal: JournalLocation = None
+    concurrency_limit: str | None = None
 
     def __post_init__(self) -> None:
         check_job_name(self.job)

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from prefect import get_client
 from prefect.exceptions import ObjectNotFound
@@ -20,6 +20,7 @@ from cargo_prefect.batch.jobs import cancel_abandoned
 from cargo_prefect.batch.options import BatchRequest, Hooks, Paid
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.chat.schema import AnswerT
+from cargo_prefect.docstrings import described_args, with_args
 from cargo_prefect.reporting.batches import BatchReport
 from cargo_prefect.reporting.spending import Payment, total_of
 from cargo_prefect.tasks.payments import add_payments, paid_so_far
@@ -35,13 +36,13 @@ _finished_calls: set[tuple[str, int, str]] = set()
 
 
 @dataclass(repr=False)
-class _Request(BatchRequest[AnswerT]):
-    _: KW_ONLY
-    concurrency_limit: str | None = None
+class _EstimateRequest(BatchRequest[Any]):
+    """Project a job's credits and time from a sample. It takes all that `run_batch` does, and `sample`.
 
+    Args:
+        sample: How many new rows to answer, drawn from the whole input. They are paid for, and kept.
+    """
 
-@dataclass(repr=False)
-class _EstimateRequest(_Request[Any]):
     _: KW_ONLY
     sample: int = 20
 
@@ -49,7 +50,10 @@ class _EstimateRequest(_Request[Any]):
 def with_fields_of(
     request: Callable[P, Q], function: Callable[[CargoClient, Q], Coroutine[Any, Any, R]]
 ) -> Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]]:
-    """`function`, made public with the request's fields as its parameters, so that they are written once."""
+    """`function`, made public with the request's fields as its parameters, so that they are written once.
+
+    Its docstring gains the `Args:` entries of the request's class and of that class's bases.
+    """
 
     @functools.wraps(function)
     async def call(client: CargoClient, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -59,10 +63,12 @@ def with_fields_of(
     parameters = [signature.parameters["client"], *inspect.signature(request).parameters.values()]
     call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     call.__name__ = call.__name__.removeprefix("_")
+    classes = reversed(inspect.getmro(cast(type, request)))
+    call.__doc__ = with_args(function.__doc__, *map(described_args, classes))
     return call
 
 
-async def _run_batch(client: CargoClient, request: _Request[AnswerT]) -> BatchResult[AnswerT]:
+async def _run_batch(client: CargoClient, request: BatchRequest[AnswerT]) -> BatchResult[AnswerT]:
     """Run an agent over many records, paying for each prompt once within `job`.
 
     ```python
@@ -92,7 +98,7 @@ async def _estimate_batch(client: CargoClient, request: _EstimateRequest) -> Est
     return estimate
 
 
-run_batch = with_fields_of(_Request, _run_batch)
+run_batch = with_fields_of(BatchRequest, _run_batch)
 estimate_batch = with_fields_of(_EstimateRequest, _estimate_batch)
 
 

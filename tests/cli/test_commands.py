@@ -69,7 +69,8 @@ def test_run_writes_the_output_and_a_repeat_is_free(cargo):
 
 def test_run_has_every_option_of_run_batch():
     options = {field.name for field in dataclasses.fields(BatchRequest)}
-    assert options - {p.name for p in run_command.params} == {"where"}, "only a function has no flag"
+    needs_python_or_prefect = {"where", "concurrency_limit"}
+    assert options - {p.name for p in run_command.params} == needs_python_or_prefect
 
 
 def test_run_can_estimate(cargo):
