@@ -6,20 +6,21 @@ a row shows the agent's answer again once its correction is removed.
 
 import json
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
 from cargo_prefect.api.errors import InputError, InvalidAnswerError, first_few
 from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity
-from cargo_prefect.batch.intake import Intake
+from cargo_prefect.batch.intake import Intake, reading
 from cargo_prefect.batch.labels import TEXT, Field, is_blank
 from cargo_prefect.batch.layout import Layout
 from cargo_prefect.batch.options import BatchRequest
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.chat.schema import OutputSchema
-from cargo_prefect.records import Prompt, Source, names
+from cargo_prefect.records import Prompt, Records, Source, names
 from cargo_prefect.records.cells import Row
 from cargo_prefect.records.storage import DataFile
 
@@ -93,10 +94,7 @@ def read_corrections(
     if request.corrections is None:
         return corrections
     _refuse_the_output(request.corrections, request.to)
-    source = Source(request.corrections, fields=prompt.fields)
-    rows = [(source.describe(where), row) for where, row in source]
-    if not rows:
-        source.refuse_if_blank()
+    source, rows = _read_table(request.corrections, prompt.fields)
     # A function that has met no row has shown no columns.
     if not (rows and (columns := _prompt_columns(prompt, intake, earlier))):
         return corrections
@@ -180,6 +178,21 @@ class _Reader:
                 schema.parse_to_json(self._corrections.text(correction))
         except InvalidAnswerError as error:
             raise InputError(f"In the corrections at {correction.place}: {error}") from None
+
+
+def _read_table(records: Records, fields: Iterable[str]) -> tuple[Source, list[tuple[str, Row]]]:
+    """The source of some corrections, and each of its rows with its place."""
+    try:
+        source = Source(records, links="text", fields=fields)
+        with reading(source) as numbered:
+            rows = [(source.describe(where), row) for where, row in numbered]
+        if not rows:
+            source.refuse_if_blank()
+    except InputError as error:
+        names_option = re.search(r"\b(encoding|sheet|quoted)[=`]", str(error))
+        hint = " That option is only for the input, so save them as UTF-8 CSV, or as a workbook of one sheet."
+        raise InputError(f"In the corrections: {error}{hint if names_option else ''}") from None
+    return source, rows
 
 
 def _refuse_the_output(corrections: Any, to: Any) -> None:

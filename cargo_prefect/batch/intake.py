@@ -83,19 +83,20 @@ class Intake:
         return shuffled
 
 
+@contextlib.contextmanager
+def reading(source: Source | EarlierRows, limit: int | None = None) -> Iterator[Iterator[tuple[int, Row]]]:
+    """A source's first records with their numbers, for a thread other than the caller's."""
+    with contextlib.closing(iter(source)) as records:  # It may hold a database's cursor.
+        first = islice(records, limit)
+        yield on_callers_thread(first) if source.is_iterator else first
+
+
 def read_input(
     source: Source | EarlierRows, prompt: Prompt, selection: Selection, salt: str, limit: int | None
 ) -> Intake:
     intake = Intake(salt)
-    with contextlib.closing(iter(source)) as records:  # It may hold a database's cursor.
-        first = islice(records, limit)
-        _read_pages(
-            intake,
-            on_callers_thread(first) if source.is_iterator else first,
-            source.describe,
-            prompt,
-            selection,
-        )
+    with reading(source, limit) as records:
+        _read_pages(intake, records, source.describe, prompt, selection)
     if not (intake.total or intake.total_skipped) and limit != 0:
         source.refuse_if_blank()
     intake.columns, intake.is_from_excel = source.columns, source.is_from_excel

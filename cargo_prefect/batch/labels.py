@@ -15,6 +15,7 @@ from cargo_prefect.api.base import JSON
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.chat.schema_parts import branches_of, choices_of, fields_of, parts_of
 from cargo_prefect.records.cells import as_json, as_text, standard_spelling
+from cargo_prefect.records.sheet_cells import Unusable
 from cargo_prefect.records.write_text import unguarded
 
 TEXT: JSON = {"type": "string"}
@@ -26,7 +27,8 @@ _SHOWN_CHARACTERS = 60
 
 
 def is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+    """Whether a cell gives no value. A formula whose result was not saved is not blank."""
+    return cell is None or (isinstance(cell, str) and not (cell.strip() or isinstance(cell, Unusable)))
 
 
 class Field:
@@ -55,6 +57,8 @@ class Field:
         Raises:
             InputError: The schema allows no such value. The message is a clause that names the cell.
         """
+        if isinstance(cell, Unusable):
+            raise InputError(cell.problem)
         for value in self._readings(unguarded(cell)):
             if self.allows(value):
                 return value

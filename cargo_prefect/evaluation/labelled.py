@@ -1,6 +1,5 @@
 """Reading and checking the labelled rows, and drawing a sample of them, before anything is spent."""
 
-import contextlib
 import hashlib
 import heapq
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity
 from cargo_prefect.batch.inputs import open_input
+from cargo_prefect.batch.intake import reading
 from cargo_prefect.batch.labels import TEXT, Field, is_blank
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.chat.schema import OutputSchema
@@ -50,6 +50,7 @@ class Labelled:
     fields: list[dict[str, Field]]
     """For each candidate."""
     origin: Records
+    is_from_excel: bool
     rows: list[LabelledRow] = field(default_factory=list)
     unlabelled: int = 0
     repeated: int = 0
@@ -64,7 +65,7 @@ def read_labelled(evaluation: Evaluation, candidates: Sequence[Candidate]) -> La
     """
     prompt, source, origin, earlier = open_input(evaluation.as_batch())
     pages: Spool[list[tuple[int, Row]]] = Spool()
-    with contextlib.closing(iter(source)) as records:
+    with reading(source) as records:
         while page := list(islice(records, _PAGE_ROWS)):
             pages.append(page)
     if not source.columns:
@@ -72,7 +73,7 @@ def read_labelled(evaluation: Evaluation, candidates: Sequence[Candidate]) -> La
         raise InputError("There are no rows to evaluate.")
     columns = _label_columns(evaluation.expected, candidates[0].schema, source.columns, prompt.fields)
     fields = [{path: _field_at(path, each) for path in columns} for each in candidates]
-    labelled = Labelled(source.columns, columns, fields, origin)
+    labelled = Labelled(source.columns, columns, fields, origin, source.is_from_excel)
     reader = _RowReader(labelled, evaluation, candidates, is_output=not earlier)
 
     def distinct_rows() -> Iterator[LabelledRow]:
@@ -123,7 +124,7 @@ class _RowReader:
         if self._is_copied:
             row = {name: unguarded(cell) for name, cell in row.items()}
         try:
-            texts = {key: each.standardise(row, each.render(row)) for key, each in self._prompts.items()}
+            texts = {key: _render(each, row) for key, each in self._prompts.items()}
         except InputError as error:
             raise InputError(f"At {place}: {error}") from error.__cause__
         labels = tuple(
@@ -168,6 +169,15 @@ class _RowReader:
                     f"The prompt's field {{{name}}} would show the agent its label. Leave it out."
                 )
         return prompt
+
+
+def _render(prompt: Prompt, row: Row) -> str:
+    """A row's prompt, with its cells in their standard spelling so that a respelt file costs nothing."""
+    text = prompt.render(row)
+    if prompt.function:
+        prompt.function.study(row, text)
+        prompt.check_cells(row)
+    return prompt.standardise(row, text)
 
 
 def _label_columns(

@@ -82,6 +82,10 @@ class EvaluationReport(BaseModel):
             f"Sent {self.sent:,}, {markup.credits(self.credits)} credits{unpriced}."
         )
 
+    def cheapest_first(self) -> list[CandidateResult]:
+        """The candidates in the order of their cost, with those of unknown cost last."""
+        return sorted(self.candidates.values(), key=lambda each: each.credits_per_row or float("inf"))
+
     def page(self, *, quotes_answers: bool = True) -> str:
         """The whole report as HTML, for an artifact or a notebook.
 
@@ -97,7 +101,7 @@ class EvaluationReport(BaseModel):
         return self.page()
 
     def _blocks(self, quotes_answers: bool) -> list[display.Block]:
-        results = sorted(self.candidates.values(), key=lambda each: each.credits_per_row or float("inf"))
+        results = self.cheapest_first()
         return [
             self.verdict(),
             *(f"{name} is unfinished. {why}" for name, why in self.unfinished.items()),

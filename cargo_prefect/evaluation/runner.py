@@ -141,7 +141,7 @@ class _Run:
                 )
             )
             try:
-                output.write(scoring.wrong_columns(labelled), rows)
+                output.write(scoring.wrong_columns(labelled), rows, for_excel=labelled.is_from_excel)
             except (InputError, OSError) as error:
                 cause = getattr(error, "strerror", None) or type(error).__name__
                 return f"{output.label} could not be written ({cause}). The answers are kept; run it again."

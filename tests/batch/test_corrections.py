@@ -3,6 +3,7 @@
 import json
 from typing import Literal
 
+import openpyxl
 import pytest
 import sqlalchemy as sa
 from hypothesis import given, settings
@@ -284,3 +285,31 @@ def test_any_answer_reads_back_from_its_cell(case):
     field, value = labels.Field(case[0]), case[1]
 
     assert field.comparable(field.read(as_text(value))) == field.comparable(value)
+
+
+def workbook(path, *rows, formats=()):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cell, code in formats:
+        book.active[cell].number_format = code
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+async def test_a_row_with_formatted_numbers_matches_its_copy(run, tmp_path, suffix):
+    formats = [("A2", "00000"), ("B2", "0%")]
+    sheet = workbook(tmp_path / "in.xlsx", ["Zip", "Share"], [2134, 0.15], formats=formats)
+    await run(sheet, prompt="{Zip} {Share}", to=(copy := tmp_path / f"copy.{suffix}"))
+
+    assert (await run(sheet, prompt="{Zip} {Share}", corrections=copy)).corrected == 1
+
+
+async def test_corrections_that_cannot_be_read_say_how_to_save_them(run, tmp_path):
+    (legacy := tmp_path / "fixes.csv").write_bytes("Company,cargo_answer\nCompany 0,Café\n".encode("cp1252"))
+    with pytest.raises(InputError, match="save them as UTF-8"):
+        await run(companies(1), corrections=legacy)
+    formula = workbook(tmp_path / "fixes.xlsx", ["Company", "cargo_answer"], ["Company 0", "=A2"])
+    with pytest.raises(InputError, match="B2"):
+        await run(companies(1), corrections=formula)

@@ -7,8 +7,10 @@ from pathlib import Path
 import click
 
 _NEXT = """
-These answers are emulated: no model ran, no request left this machine, and nothing was billed.
-To use a real workspace, give its token and run one of its agents over a file of yours:
+All of this was emulated: no model ran, no request left this machine, and nothing was billed. Matching words
+stood in for every model, so only your own rows can tell what a real one, or packing, does to accuracy.
+
+`cargo-prefect init my-project` starts a project with this classifier. Or run an agent of your workspace:
 
     export CARGO_API_TOKEN=...
     cargo-prefect doctor
@@ -19,13 +21,14 @@ To use a real workspace, give its token and run one of its agents over a file of
 
 @click.command()
 def demo() -> None:
-    """Run the whole pipeline as a Prefect flow, on the emulator. It needs no account."""
+    """Show an evaluation, a packed run and a free rerun on the emulator. It needs no account."""
     with tempfile.TemporaryDirectory(prefix="cargo-prefect-demo-", ignore_cleanup_errors=True) as folder:
         # Before Prefect is imported, so that the user's own server and profile are left alone.
         for name in [name for name in os.environ if name.startswith("PREFECT_")]:
             del os.environ[name]
         os.environ.update(
             PREFECT_HOME=folder,
+            CARGO_PREFECT_JOURNAL=str(Path(folder, "journal.db")),
             PREFECT_API_URL="",
             PREFECT_LOGGING_LEVEL="WARNING",
             PREFECT_SERVER_ANALYTICS_ENABLED="false",
