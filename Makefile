@@ -20,7 +20,7 @@ test-opposite: .venv/.dev
 
 # The core tests, on the oldest Prefect and other dependencies that pyproject.toml allows. ARGS=tests runs all.
 CORE_TESTS := tests/tasks/test_changed_prefect.py tests/tasks/test_flows.py tests/tasks/test_retries.py \
-	tests/pipelines/test_flows.py tests/api tests/chat/test_schema.py tests/cli tests/records
+	tests/agents/test_spec.py tests/api tests/batch/test_answers.py tests/chat tests/cli tests/records
 test-oldest: $(OLDEST)/.dev
 	$(OLDEST)/bin/pytest -n 6 --dist loadgroup --no-loadscope-reorder $(or $(ARGS),$(CORE_TESTS))
 
