@@ -10,7 +10,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import interfaces, packing, tables, targets
+from benchmarks import evaluation, interfaces, packing, tables, targets
 from benchmarks.harness import PASS, Measure
 
 CASES = {
@@ -32,10 +32,14 @@ CASES = {
         interfaces.ways,
         interfaces.formats,
         tables.tables,
+        evaluation.accuracy,
+        evaluation.evaluating,
+        evaluation.correcting,
     )
 }
 
 _NEW_CASES = ("fresh", "killed", "credits", "packed", "packed_server", "spoilt", "tables")
+_NEW_CASES += ("accuracy", "evaluating", "correcting")
 """The first release cannot do these, or only by chat and in many minutes."""
 _FIGURES = {"seconds": "s", "cpu": "s of CPU", "requests": "requests", "peak_mb": "MB"}
 

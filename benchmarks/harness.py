@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 import psutil
 
-from cargo_prefect.emulator import EmulatorProcess, Quirks
+from cargo_prefect.emulator import Emulator, EmulatorProcess, Quirks
 
 ROUND_TRIP = 0.05
 SIGMA = 0.5
@@ -59,9 +59,15 @@ def cpu_of(pid: int) -> float:
     return sum(sum(each.cpu_times()[:2]) for each in [process, *process.children(recursive=True)])
 
 
+class _EmulatorHere(Emulator):
+    """For a case with a responder, which cannot go to another process. Its share of the CPU is not known."""
+
+    pid = os.getpid()
+
+
 @dataclass
 class Bench:
-    cargo: EmulatorProcess
+    cargo: EmulatorProcess | _EmulatorHere
     folder: Path
     prefect_pid: int | None
 
@@ -154,7 +160,7 @@ def bench(*, prefect: bool = False, agent: dict[str, Any] | None = None, **optio
     """A new emulator with one agent, an empty folder and journal, and a real Prefect server if asked."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        EmulatorProcess(
+        (_EmulatorHere if "responder" in options else EmulatorProcess)(
             round_trip=ROUND_TRIP, latency_sigma=SIGMA, credits=1e9, **{"quirks": Quirks()} | options
         ) as cargo,
         contextlib.ExitStack() as stack,

@@ -48,11 +48,12 @@ def async_task(name: str, *arguments: Any, **options: Any) -> Iterator[Callable[
 
 
 @contextlib.contextmanager
-def command(*arguments: str) -> Iterator[Callable[[], None]]:
-    """The whole process, start-up included."""
+def command(*arguments: str) -> Iterator[Callable[[], bytes]]:
+    """The whole process, start-up included. Gives what it printed."""
 
-    def run() -> None:
-        subprocess.run([sys.executable, "-m", "cargo_prefect", *arguments], check=True, capture_output=True)
+    def run() -> bytes:
+        words = [sys.executable, "-m", "cargo_prefect", *arguments]
+        return subprocess.run(words, check=True, capture_output=True).stdout
 
     yield run
 
