@@ -29,13 +29,19 @@ def join_answers(
     policy: Policy,
     scopes: set[str],
     totals: Totals,
+    schema_changed_at: float,
 ) -> int:
     """Fill in `result` and its `rows` from the journal. Failures of `scopes` count as new.
+
+    Args:
+        schema_changed_at: An invalid answer from before then may have been valid, and reported as such.
 
     Returns:
         How many of the rows' answers this call paid for.
     """
-    join = _Join(result, policy, corrections, scopes, answers.job.open_keys(), set(totals.tried))
+    join = _Join(
+        result, policy, corrections, scopes, answers.job.open_keys(), set(totals.tried), schema_changed_at
+    )
     step, keeps_texts = rows.layout.steps[-1], bool(rows.schema and rows.schema.model)
     status_column, answer_column, error_column = step.status, step.answer, step.error
     credits_column, chat_column, correction_of = step.credits, step.chat, corrections.by_prompt.get
@@ -88,6 +94,7 @@ class _Join:
     still_open: set[bytes]
     tried: set[bytes]
     """The rows that this call paid for only as trials, until each is met with an answer."""
+    schema_changed_at: float
     served: int = 0
     causes: Counter[str] = field(default_factory=Counter)
     asked_again: dict[bytes, int] = field(default_factory=dict)
@@ -114,6 +121,8 @@ class _Join:
         if is_spoilt or (is_amiss if is_open else newest and newest.scope in self.scopes):
             result.asked += latest.status != "not_sent"
             result.new_failures += latest.status in FAILURES
+        elif status == "invalid" and newest and newest.answered_at < self.schema_changed_at:
+            result._unfit_reuses += 1
         if paid is not None and paid.status != "refused":
             self.served += 1
             self.tried.discard(key)

@@ -107,6 +107,7 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
             session.policy,
             scopes,
             totals,
+            (session.definition.schema_changed_at if session.definition else None) or 0.0,
         )
         if planner := session.planner:
             result.pack_size = (await session.journal.do(planner.packer)).size
@@ -128,5 +129,11 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
             f"{result.new_failures:,} of the {result.asked:,} rows that were asked failed, which is past "
             f"max_failure_rate={request.max_failure_rate:g}.{totals.commonest_cause()} "
             f"{result.about_failures()}"
+        )
+    if problem is None and result._unfit_reuses > request.max_failure_rate * result.total:
+        return (
+            f"{result._unfit_reuses:,} rows have a reused answer that does not fit the new schema, which is "
+            f"past max_failure_rate={request.max_failure_rate:g}. Make its new fields optional, or set "
+            "retry_failed to pay for those rows again."
         )
     return problem

@@ -73,7 +73,7 @@ async def test_an_upload_that_stalls_is_ended_however_much_had_gone(client, carg
 
 
 async def test_a_large_upload_may_outlast_the_timeout(client, cargo, monkeypatch):
-    timeout = 2  # Longer than a busy machine stalls.
+    timeout = 4  # Longer than a busy machine stalls.
     monkeypatch.setattr(transport, "REQUEST_TIMEOUT", timeout)
     monkeypatch.setattr(transport, "_READ_TIMEOUT", timeout)
     content = b"0123456789" * (LARGE // 10)

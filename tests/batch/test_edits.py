@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, create_model
 
 from cargo_prefect.agents import AgentSpec, apply_agent
-from cargo_prefect.api.errors import AgentChangedError, PromptChangedError
+from cargo_prefect.api.errors import AgentChangedError, BatchError, PromptChangedError
 from cargo_prefect.batch.jobs import forget_job
 from cargo_prefect.emulator import Answer, Fault, default_answer
 from tests.batch.helpers import answers
@@ -183,12 +183,26 @@ async def test_reused_answers_are_judged_by_the_new_schema_and_retry_failed_is_n
     await night(companies(3), output_schema=FIT)
     with pytest.raises(PromptChangedError):
         await night(companies(3), output_schema=Stricter, retry_failed=True)
-    result = await night(companies(3), output_schema=Stricter, on_prompt_change="reuse")
-    assert (result.sent, result.counts["invalid"]) == (0, 3)
+    for choice in ({"on_prompt_change": "reuse"}, {}):
+        with pytest.raises(BatchError, match="3 rows have a reused answer that does not fit") as caught:
+            await night(companies(3), output_schema=Stricter, **choice)
+        assert (caught.value.result.sent, caught.value.result.counts["invalid"]) == (0, 3)
 
     assert (await night(companies(3), output_schema=Stricter, retry_failed=True)).sent == 3
     assert (await night(companies(3), output_schema=Stricter)).counts["success"] == 3
     assert len(cargo.ledger()) == 6
+
+
+async def test_a_run_is_not_green_when_the_agents_new_schema_voids_its_reused_answers(night, client):
+    for fields in (["score"], ["score", "reason"]):
+        schema = {"properties": {name: {"type": "string"} for name in fields}, "required": fields}
+        await apply_agent(client, AgentSpec(name="Scorer", output_schema=schema))
+        if fields == ["score"]:
+            await night(companies(3))
+
+    with pytest.raises(BatchError, match="does not fit the new schema"):
+        await night(companies(3), on_agent_change="reuse")
+    assert (await night(companies(40), max_failure_rate=0.1)).counts["invalid"] == 3
 
 
 async def test_failures_are_not_at_stake_so_a_mended_prompt_asks_them(night, cargo):

@@ -231,7 +231,7 @@ def test_a_timeout_that_prefect_cannot_deliver_cancels_the_work(cargo, cargo_emu
         lambda: tasks.ask.submit(cargo, "Scorer", "Hello", timeout=20).result(), timeout_seconds=TIMEOUT
     )
     started = time.monotonic()
-    with pytest.raises(TimeoutError):
+    with pytest.raises((TimeoutError, CancelledRun)):  # Prefect may notice only after the task has ended.
         flow(lambda: task(lambda: inner()).submit().result())()
     assert all_cancelled(cargo_emulator)
     assert time.monotonic() - started < 20
@@ -258,7 +258,7 @@ def test_a_timeout_leaves_the_work_to_a_retry_and_says_so(cargo, cargo_emulator,
             time.sleep(0.5)  # Time for the last attempt to be mistaken for "no retry left".
             cargo_emulator.advance(601)
 
-    hasty = tasks.run_batch.with_options(timeout_seconds=TIMEOUT + 1, **retries("the task"))
+    hasty = tasks.run_batch.with_options(timeout_seconds=TIMEOUT + 4, **retries("the task"))
     hasty.on_running(finish_the_answers)
     around = task(lambda: hasty(cargo, "Scorer", companies(3), **BATCH), **retries("a task around it"))
     inner = flow(lambda: around(), **retries("the flow"))

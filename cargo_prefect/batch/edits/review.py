@@ -98,6 +98,9 @@ class Edits:
         await self._refuse_if_unmatched(definition, matches, intake)
         if not stored:
             await self._refuse_if_reuse_is_unrecorded()
+        is_reusing = asking.reuses_agent or self.request.on_prompt_change == "reuse"
+        if is_reusing and stored and stored.current.shape != definition.current.shape:
+            definition = definition.model_copy(update={"schema_changed_at": self.policy.started_at})
         if not self.is_trial:
             earlier = tuple(
                 version.model_copy(update={"was_matched": True}) for version in definition.earlier
