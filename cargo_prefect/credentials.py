@@ -64,9 +64,7 @@ class CargoCredentials(CargoBlock, CredentialsBlock):
     _block_type_slug = "cargo-credentials"
 
     api_token: SecretStr = Field(
-        title="API token",
-        description="A token from your Cargo workspace's settings.",
-        json_schema_extra={"minLength": 1},
+        title="API token", description="A token from your Cargo workspace's settings."
     )
     base_url: str = Field(
         default=DEFAULT_BASE_URL, title="Base URL", description="Change it only to use the emulator."
@@ -81,6 +79,7 @@ class CargoCredentials(CargoBlock, CredentialsBlock):
     @model_validator(mode="wrap")
     @classmethod
     def _has_token(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Refuse a block with no token, which Prefect's form saves without complaint."""
         if isinstance(data, Mapping) and data.keys() <= {*cls.model_fields, *_PREFECT_FIELDS}:
             token = data.get("api_token") or ""
             if not str(token.get_secret_value() if isinstance(token, SecretStr) else token).strip():

@@ -9,6 +9,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 _CELL = 200
@@ -63,7 +64,8 @@ def card(title: str, text: str) -> str:
     """An artifact's description, in lines that fit its card on the run's page."""
 
     def lines(text: str) -> str:
-        return " <br>".join(map(html.escape, textwrap.wrap(plain(text, 1000), _CARD_WIDTH)))
+        wrapped = (textwrap.wrap(plain(line, 1000), _CARD_WIDTH) for line in text.splitlines())
+        return " <br>".join(map(html.escape, chain.from_iterable(wrapped)))
 
     return (f"<p><strong>{lines(title)}</strong></p>" if title else "") + f"<p>{lines(text)}</p>"
 

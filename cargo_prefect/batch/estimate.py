@@ -42,7 +42,7 @@ class Estimate(BaseModel):
         credits: For the prompts still to send. None when Cargo does not say what the sample cost.
         seconds: For the prompts still to send.
         own_key: The model is billed by the customer's own provider, so its cost cannot be told in credits.
-        earlier_credits: What the flow run had paid on the job before this sample, as in an earlier attempt.
+        earlier_credits: What else the flow run has paid on the job, or collected from a run that was killed.
         reached_cap: A spending cap cut the sample short, so a run under that cap can send no more.
         pack_size: The size of the packs that `credits` assumes, or that `packed_credits` does.
         credits_if_audit_fails: With `pack` and an audit that is due, what the rest costs if that fails.
@@ -94,7 +94,7 @@ class Estimate(BaseModel):
         time = f"about {self.seconds:,.0f} s"
         rest = f"{self.new:,} of {self.rows:,} rows are still to send, for {cost} and {time}."
         sample = f"The sample of {self.sampled:,} cost {markup.cost(self.spent)}; {self.failed} failed."
-        earlier = f"This flow run had paid {markup.cost(self.earlier_credits)} on the job before it."
+        earlier = f"Earlier tries had paid {markup.cost(self.earlier_credits)} on the job."
         parts = (
             rest if self.new else "No rows are left to send.",
             self.about_packing(),
@@ -188,9 +188,9 @@ def _project(session: Session, totals: Totals, new: int, size: int, *, own_key: 
         new=left,
         sampled=sampled,
         failed=totals.failed,
-        spent=round(totals.spend.spent, 9),
+        spent=round(spend.spent, 9),
         own_key=own_key,
-        earlier_credits=totals.earlier_credits,
+        earlier_credits=round(totals.earlier_credits + totals.spend.spent - spend.spent, 9),
         reached_cap=totals.stop is not None,
         credits_per_record=price,
         credits=0.0 if not left else None if price is None else round(price * left, 9),

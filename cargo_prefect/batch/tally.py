@@ -40,6 +40,7 @@ class Totals:
     earlier_sent: int = 0
     """Prompts that other calls of its scope have paid for, such as an estimate or an earlier attempt."""
     earlier_credits: float = 0.0
+    """What those cost, apart from any that this call collected, which are in `spend`."""
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=1000))
     stop: Stop | None = None
     journal_failed: bool = False

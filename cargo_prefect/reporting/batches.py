@@ -20,7 +20,7 @@ from cargo_prefect.reporting.spending import Payment
 _BAR = 10
 _UNMATCHED = 10
 _INPUT_COLUMNS, _ANSWER_COLUMNS = 2, 4
-_FIRST_LOG_SECONDS, _LOG_SECONDS = 10.0, 60.0
+_FIRST_LOG_SECONDS, _LOG_SECONDS = 30.0, 60.0
 _STOPS = {
     "cap": "Stopped at the spending cap.",
     "credits": "Stopped, as the workspace has no credits left.",
@@ -56,7 +56,7 @@ class BatchReport:
             self._show_bar(now, wait=False)
         if (seconds := time.monotonic() - self._started) >= self._next_log:
             self._next_log = seconds + _LOG_SECONDS
-            self._log.info("Job %r: %s.", self._job, _progress_line(now, seconds))
+            self._log.info("Job %r: %s.", self._job, ", ".join(_progress_lines(now, seconds)))
 
     def estimated(self, estimate: Estimate) -> None:
         self._log.info("%s", _sentences(estimate.summary(), self._total_line()))
@@ -169,9 +169,9 @@ def _has_rows(result: BatchResult) -> bool:
     return sum(result.counts.values()) == result.total
 
 
-def _progress_line(now: Progress, seconds: float) -> str:
-    done = f"{now.done:,} of {count(now.total, 'row')}"
-    return f"{done}, {now.failed:,} failed, {cost(now.credits)}, {markup.duration(seconds)}"
+def _progress_lines(now: Progress, seconds: float) -> tuple[str, str]:
+    done = f"{now.done:,} of {count(now.total, 'row')}, {now.failed:,} failed"
+    return done, f"{cost(now.credits)}, {markup.duration(seconds)}"
 
 
 def _bar(now: Progress, seconds: float) -> tuple[str, float]:
@@ -181,7 +181,7 @@ def _bar(now: Progress, seconds: float) -> tuple[str, float]:
     """
     percent = 100 * now.done // now.total if now.total else 100
     bar = ("█" * (percent * _BAR // 100)).ljust(_BAR, "░")
-    return f"{bar} {percent}% · {_progress_line(now, seconds)}", float(percent)
+    return "\n".join((f"{bar} {percent}%", *_progress_lines(now, seconds))), float(percent)
 
 
 def estimate_line(estimate: Estimate) -> str:

@@ -7,6 +7,7 @@ than a model, and its accuracy says nothing of any model's.
 """
 
 import re
+from typing import Any
 
 from cargo_prefect.emulator import Question, default_answer
 
@@ -15,7 +16,7 @@ FILLER = "a an and are as for has is it no of on or our such that the to us we w
 CAPTION = re.compile(r"^\w+:", re.M)  # Such as "Company:", which every prompt has.
 
 
-def respond(question: Question) -> dict | None:
+def respond(question: Question) -> dict[str, Any] | None:
     """For each choice in the schema, pick the option whose definition is closest to the prompt."""
     fields = (question.schema or {}).get("properties", {})
     texts = [question.system_prompt, *(file.decode(errors="replace") for file in question.knowledge.values())]

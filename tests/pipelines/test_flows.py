@@ -146,7 +146,9 @@ def test_classification_pays_only_for_new_rows_and_lists_the_failed(cargo, cargo
 def test_classification_retries_failed_leads_and_takes_corrections_when_asked(
     cargo, cargo_emulator, tmp_path
 ):
-    cargo_emulator.configure(responder=lambda q: Answer(error="Overloaded.") if "Bad" in q.prompt else None)
+    cargo_emulator.configure(
+        responder=after_the_gate(lambda q: Answer(error="Overloaded.") if "Bad" in q.prompt else None)
+    )
     leads = write_leads(tmp_path / "leads.csv", ["Bad", "Good"])
     with pytest.raises(BatchError, match="Set retry_failed"):
         classify(leads, str(tmp_path))

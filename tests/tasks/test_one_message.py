@@ -3,11 +3,14 @@
 import pytest
 from prefect import flow
 from prefect.runtime import flow_run
+from prefect.task_runners import ProcessPoolTaskRunner
 from pydantic import BaseModel, create_model
 
+from cargo_prefect import tasks
 from cargo_prefect.api.errors import ProtocolError
 from cargo_prefect.emulator import Quirks
 from cargo_prefect.tasks import ask
+from tests.pipelines.helpers import artifacts, until
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 
@@ -54,3 +57,15 @@ def test_mapped_asks_stop_after_one_if_cargo_renames_their_chats(cargo, cargo_em
     with pytest.raises(ProtocolError, match="renames"):
         many()
     assert len(cargo_emulator.ledger()) == 1
+
+
+def test_the_processes_of_a_pool_add_up_to_one_total(prefect_server, cargo, cargo_emulator):
+    cargo_emulator.configure(credits_per_answer=1)
+
+    @flow(task_runner=ProcessPoolTaskRunner(max_workers=2))
+    def pipeline():
+        tasks.ask(cargo, "Scorer", "In the flow's own process")
+        return tasks.ask.map(cargo, "Scorer", list("abcd")).result()
+
+    run = pipeline(return_state=True).state_details.flow_run_id
+    until(lambda: "has paid 5 credits." in artifacts(run)["credits"]["description"])
