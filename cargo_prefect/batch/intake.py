@@ -20,7 +20,8 @@ from cargo_prefect.records.pages import PAGE_BYTES, in_pages, size_of
 Row = dict[str, Any]
 Page = tuple[list[bytes], list[str]]
 
-_PAGE_ROWS = 2000
+# A page's answers are in memory together too, and their size is not known yet.
+_PAGE_ROWS = 500
 # How much is sorted in memory at once.
 _SHUFFLED_ROWS, _SHUFFLED_CHARACTERS = 50_000, 16_000_000
 

@@ -7,6 +7,7 @@ import pytest
 from pydantic import create_model
 
 from cargo_prefect.api.errors import InputError, PromptChangedError
+from cargo_prefect.batch.routes import server
 from tests.records.workbooks import save
 from tests.support import companies
 
@@ -79,3 +80,11 @@ async def test_an_answers_list_is_a_list_in_parquet(run, cargo, tmp_path):
 async def test_a_formatted_number_goes_to_a_frame_as_a_number(run, tmp_path):
     result = await run(sheet(tmp_path, "0.0"))
     assert result.to_pandas()["N"].tolist() == result.to_polars()["N"].to_list() == [1200, 0.25]
+
+
+async def test_batches_are_smaller_when_answers_are_long(run, cargo, client, monkeypatch):
+    monkeypatch.setattr(server, "_CHUNK_ANSWER_CHARACTERS", 20_000)
+    cargo.configure(responder=lambda question: "x" * 1000)
+    result = await run(companies(130), via="server")
+    sizes = [batch.runs_count async for batch in client.iter_batches({})]
+    assert (result.counts["success"], sum(sizes), max(sizes)) == (130, 130, 20)

@@ -17,7 +17,7 @@ from cargo_prefect.batch.journal.schema import answers, attempts, links, runs
 from cargo_prefect.batch.options import CLOCK_MARGIN
 
 _SLICE = 5000
-_SLICE_BYTES = 8_000_000
+_SLICE_BYTES = 2_000_000
 _RUN_FACTS = ("id", "scope", "via", "agent", "release", "salt", "seen_at", "began_at", "lease")
 _RUN_TOTALS = ("spent", "priced", "unpriced", "dearest")
 

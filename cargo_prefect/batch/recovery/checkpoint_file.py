@@ -72,7 +72,7 @@ class CheckpointReader:
     def __init__(self, path: str, data: bytes, clock_offset: float) -> None:
         self._path = path
         with self._explained():
-            *self._slices, last = gzip.decompress(data).splitlines()
+            *self._slices, last = gzip.GzipFile(fileobj=io.BytesIO(data))
             if (content := json.loads(last))["format"] != _FORMAT:
                 raise ValueError
             shift = content["clock_offset"] - clock_offset

@@ -46,6 +46,10 @@ CHUNK_SIZE = 5000
 CHUNK_CHARACTERS = 4_000_000
 
 _FIRST_WINDOW = 1000
+# A batch's answers arrive in one piece, and prompts are held until they are answered. These bound both.
+_CHUNK_ANSWER_CHARACTERS = 8_000_000
+_READS_AT_ONCE = 4
+_HELD_CHARACTERS = 64_000_000
 # A cap needs the dearest record, which a total hides. So many of each batch's runs are read for it.
 _PRICED_RUNS = 100
 _SMALLEST_LEARNT_CHUNK = 50
@@ -65,11 +69,16 @@ class ServerRoute(Route):
         self.in_flight = self.unsubmitted = self.tried = self.answered = 0
         self.submitting = asyncio.Lock()
         """Held from a submission until Cargo is known to have it, or not to."""
+        self.reading = asyncio.Semaphore(_READS_AT_ONCE)
+        """Held from reading a batch's answers until they are stored."""
+        self.held_characters = 0
+        self.answer_length = 0
+        """The mean in the last batch that had answers."""
         self._fee_is_extra: bool | None = None
         self._runs_hide_costs = self.runs_show_nonce = False
 
     def room(self, lengths: Iterator[int], rows: int) -> int:
-        if self.unsubmitted:
+        if self.unsubmitted or self.held_characters >= _HELD_CHARACTERS:
             return 0
         if not self.answered:
             room = 0 if self.in_flight else min(PILOT_SIZE, self.capacity)
@@ -78,6 +87,7 @@ class ServerRoute(Route):
             most = min(self.capacity, max(self.capacity, DEFAULT_CONCURRENCY["server"]) // rows)
             window = min(most, max(_FIRST_WINDOW, 4 * self.answered))
             chunk = min(self.chunk_size, CHUNK_SIZE // rows)
+            chunk = min(chunk, max(1, _CHUNK_ANSWER_CHARACTERS // max(1, self.answer_length)))
             if 2 * (room := min(chunk, window - self.in_flight)) < min(chunk, window):
                 return 0
         size, overhead = 0, len(json.dumps(self.context.output_for(rows > 1))) + 80
@@ -113,6 +123,8 @@ class _Chunk(Delivery):
         self._client, self._request = route.context.client, route.context.request
         self._batch: Batch | None = None
         self._is_unsubmitted, self._has_turn = attempt.phase is not Phase.SENT, False
+        self._is_reading, self._characters = False, sum(map(len, attempt.prompts))
+        route.held_characters += self._characters
         route.in_flight += attempt.size
         route.unsubmitted += self._is_unsubmitted
 
@@ -162,6 +174,7 @@ class _Chunk(Delivery):
         except NotFoundError:
             return self._unknown("Its batch is gone from Cargo, so its answer cannot be read.")
         self._batch, sender, keys = batch, self._attempt.sender, self._attempt.message_keys
+        self._is_reading = await self._route.reading.acquire()
         rows, strangers = await batch_results.read_runs(
             self._client, batch, self._attempt.message_keyer(), set(keys), self._request.settle
         )
@@ -170,6 +183,8 @@ class _Chunk(Delivery):
         if not absent and (batch.status == "success" or len(rows) < batch.runs_count):
             absent = f"Batch {batch.uuid} returned no result for it."
         outcomes = [self._outcome(rows.get(key), batch, absent, timed_out) for key in keys]
+        if lengths := [len(outcome.text) for outcome in outcomes if outcome.text]:
+            self._route.answer_length = sum(lengths) // len(lengths)
         stop = Stop("error", _STRANGE_PROMPT) if strangers else None
         runs = await batch_results.first_runs(
             self._client, batch, _PRICED_RUNS if self._request.is_capped else 1
@@ -211,6 +226,9 @@ class _Chunk(Delivery):
     def close(self) -> None:
         self._end_turn()
         self._route.in_flight -= self._attempt.size
+        self._route.held_characters -= self._characters
+        if self._is_reading:
+            self._route.reading.release()
 
     async def _take_turn(self) -> None:
         if not self._has_turn:
