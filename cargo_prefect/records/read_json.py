@@ -20,7 +20,14 @@ from cargo_prefect.records.reader import Numbered, Reading
 
 # Files that were joined with `cat` have a BOM at the start of each part.
 _TOKEN = re.compile(r"[^ \t\r\n\ufeff]")
+_TRAILING_COMMA = re.compile(r",\s*[]}]\Z")
 _LOOKAHEAD = MAX_RECORD_SIZE + 100
+_NOT_A_RECORD = {
+    "": "the file ends early",
+    "]": "a comma follows the last record",
+    "`": "the records are inside a Markdown code fence. Remove the ``` lines",
+    **dict.fromkeys("/#", "JSON has no comments. Remove this one"),
+}
 
 
 def _float(text: str) -> float:
@@ -112,8 +119,7 @@ class _Scanner:
 
     def record(self) -> tuple[int, Row]:
         if not self._text.startswith("{", self._at) and (mark := self.peek()) != "{":
-            causes = {"": "the file ends early", "]": "a comma follows the last record"}
-            cause = causes.get(mark, "expected a record, which is an object in braces")
+            cause = _NOT_A_RECORD.get(mark, "expected a record, which is an object in braces")
             raise self._reading.error(self.line, f"invalid JSON: {cause}")
         if not self._ended and len(self._text) - self._at < _LOOKAHEAD:
             self._refill()
@@ -140,5 +146,7 @@ class _Scanner:
             return self._reading.error(self.line, TOO_LARGE)
         line = self.line + self._text.count("\n", self._at, error.pos)
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        if _TRAILING_COMMA.search(self._text, self._at, error.pos + 1):
+            cause = "a comma follows the last value"
         place = f" on line {line}" if line != self.line else ""
         return self._reading.error(self.line, f"invalid JSON: {cause[0].lower()}{cause[1:]}{place}")

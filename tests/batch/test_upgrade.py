@@ -14,6 +14,7 @@ from cargo_prefect.agents import AgentSpec, apply_agent, plan_agent
 from cargo_prefect.api.errors import PromptChangedError
 from cargo_prefect.emulator import Quirks
 from tests.harness.processes import python
+from tests.records.workbooks import save
 
 pytestmark = [pytest.mark.anyio, pytest.mark.xdist_group("first-release")]
 
@@ -37,14 +38,14 @@ from cargo_prefect.batch.run import run_batch
 
 assert cargo_prefect.__file__.startswith(os.getcwd())
 Fit = create_model("Fit", score=(int, ...), note=(str, "none"))
-via, whose = sys.argv[1:]
+via, whose, path = sys.argv[1:]
 
 async def main():
     async with CargoClient(os.environ["CARGO_API_TOKEN"], os.environ["CARGO_BASE_URL"]) as client:
         await apply_agent(client, AgentSpec(name="Typed", output_schema=Fit, gate={GATE!r}))
         schema = Fit if whose == "the job's" else None
         job = dict(prompt={PROMPT!r}, job="scores", via=via, output_schema=schema)
-        await run_batch(client, BatchRequest("Typed", {ROWS[:12]!r}, **job))
+        await run_batch(client, BatchRequest("Typed", path or {ROWS[:12]!r}, **job))
 
 asyncio.run(main())
 """
@@ -64,11 +65,14 @@ def first_release(tmp_path_factory):
 
 @pytest.fixture
 def old_job(first_release, cargo, unrecorded):
-    async def old_job(via, whose="the job's"):
+    async def old_job(via, whose="the job's", path=""):
         # A Cargo on which that release worked at all.
         lenient = {"strict_schemas": False, "batch_kind": "records", "outputs_export_refuses_batches": False}
         cargo.configure(quirks=Quirks.from_env(**lenient))
-        command, env = [python("command"), "-c", PROGRAM, via, whose], os.environ | {"PYTHONPATH": "."}
+        command, env = (
+            [python("command"), "-c", PROGRAM, via, whose, str(path)],
+            os.environ | {"PYTHONPATH": "."},
+        )
         await asyncio.to_thread(subprocess.run, command, cwd=first_release, env=env, check=True)
         cargo.configure(quirks=Quirks.from_env())
         assert len(cargo.ledger()) == 13
@@ -117,3 +121,15 @@ async def test_an_edit_that_comes_with_the_upgrade_is_noticed_too(old_job, run, 
 
     assert (await run(ROWS, prompt=PROMPT, output_schema=renamed, **job)).sent == 1
     assert len(cargo.ledger()) == 14
+
+
+async def test_a_sheet_whose_formats_were_not_read_is_not_paid_for_again_unasked(
+    old_job, run, cargo, tmp_path
+):
+    rows = [[f"Company {number}", (number, "000")] for number in range(12)]
+    await old_job("chat", path=(path := save(tmp_path / "in.xlsx", [["Company", "Size"], *rows])))
+    job = {"agent": "Typed", "prompt": PROMPT, "output_schema": FIT}
+    with pytest.raises(PromptChangedError, match="would pay again for 12 answers"):
+        await run(path, **job)
+    kept = await run(path, on_prompt_change="reuse", **job)
+    assert (kept.counts["success"], len(cargo.ledger())) == (12, 13)

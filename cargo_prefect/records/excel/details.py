@@ -25,6 +25,9 @@ class Details:
     """By column, the rows whose formula has no saved result."""
     links: list[tuple[Area, Link]] = field(default_factory=list)
     merged: list[Area] = field(default_factory=list)
+    has_merged: bool = False
+    has_hyperlinks: bool = False
+    """Whether to ask calamine for these, each of which takes it another pass over the sheet."""
 
 
 @lru_cache(maxsize=1024)

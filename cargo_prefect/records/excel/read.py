@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from datetime import date, datetime
 from functools import cached_property
 from itertools import chain, repeat
 from typing import Any
@@ -21,6 +22,7 @@ from cargo_prefect.records.reader import Numbered, Reading
 from cargo_prefect.records.sheet_cells import Unusable, formatted
 from cargo_prefect.records.storage import import_extra
 
+_READY = frozenset({str, date, datetime})
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, ParseError, LookupError, ValueError, RuntimeError)
 
 
@@ -86,11 +88,8 @@ class _Sheet:
         for row, values in enumerate(chain(stored, below)):
             if sum([len(cell) for cell in values if type(cell) is str]) > MAX_RECORD_SIZE:
                 raise self.reading.error(row + 1, TOO_LARGE)
-            cells: grid.Cells = [
-                *left,
-                *[cell if type(cell) is str else _as_typed(cell) for cell in values],
-                *right,
-            ]
+            cells: grid.Cells = left + [cell if type(cell) in _READY else _as_typed(cell) for cell in values]
+            cells += right
             for column, codes in formats:
                 if type(cell := cells[column]) in (int, float) and (code := codes.get(row)):
                     cells[column] = formatted(cell, code)
@@ -126,10 +125,12 @@ def _candidates(calamine: Any, book: Any, reading: Reading) -> list[str]:
 
 
 def _load(book: Any, source: XlsxFile | XlsFile, name: str, reading: Reading) -> _Sheet:
-    details, is_xlsx = source.details(name, f"sheet {name!r} of {reading.name}"), isinstance(source, XlsxFile)
-    values = book.get_sheet_by_name(name, load_merged_cells=True, load_hyperlinks=is_xlsx)
-    details.merged = values.merged_cell_ranges
-    for link in values.hyperlinks if is_xlsx else ():
+    details = source.details(name, f"sheet {name!r} of {reading.name}")
+    values = book.get_sheet_by_name(
+        name, load_merged_cells=details.has_merged, load_hyperlinks=details.has_hyperlinks
+    )
+    details.merged = values.merged_cell_ranges if details.has_merged else []
+    for link in values.hyperlinks if details.has_hyperlinks else ():
         details.links.append((link.range, Link(address_of(link.target, link.location))))
     return _Sheet(values, details, reading)
 

@@ -27,7 +27,7 @@ class XlsFile:
             limits.check_span(f"sheet {sheet.name!r} of {name}", rows, width, values)
 
     def details(self, sheet: str, label: str) -> Details:
-        book, cells, details = self._book, self._book.sheet_by_name(sheet), Details()
+        book, cells, details = self._book, self._book.sheet_by_name(sheet), Details(has_merged=True)
         codes = [book.format_map[style.format_key].format_str or "" for style in book.xf_list]
         for row in range(cells.nrows):
             for column, kind in enumerate(cells.row_types(row)):

@@ -12,6 +12,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from itertools import chain
 from xml.etree import ElementTree
 
 from cargo_prefect.records import limits
@@ -61,6 +62,8 @@ class XlsxFile:
                 formulas.read(block, details)
             if self._long_texts:  # Each cell that shares a text gets its own copy.
                 text += sum(self._long_texts.get(number, 0) for number in _SHARED_TEXT.findall(block))
+            details.has_merged = details.has_merged or b"<mergeCell" in block
+            details.has_hyperlinks = details.has_hyperlinks or b"<hyperlink" in block
         limits.check_span(label, rows, width, values)
         limits.check_unpacked(self._name, self._size, self._unpacked + text, limits.HELD_BYTES)
         details.uncalculated = formulas.uncalculated()
@@ -96,7 +99,8 @@ class XlsxFile:
         if self._paths.get("sharedStrings") not in self._parts:
             return {}
         blocks = self._blocks(self._paths["sharedStrings"], b"si>")
-        texts = (text for block in blocks for text in re.split(rb"</si>|<si\s*/>", block)[:-1])
+        ended = (block.replace(b"<si/>", b"</si>").replace(b"<si />", b"</si>") for block in blocks)
+        texts = chain.from_iterable(block.split(b"</si>")[:-1] for block in ended)
         return {b"%d" % number: len(text) for number, text in enumerate(texts) if len(text) > 500}
 
     def _path_of(self, sheet: str) -> str:
@@ -127,6 +131,7 @@ class XlsxFile:
                     block = bytes(pending[: cut + len(end)])
                     del pending[: len(block)]
                     yield _PREFIX.sub(rb"<\1", block) if has_prefixes else block
+            yield _PREFIX.sub(rb"<\1", pending) if has_prefixes else bytes(pending)
 
 
 class _Formulas:
