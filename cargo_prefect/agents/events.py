@@ -153,7 +153,8 @@ class GateReport(BaseModel):
             f"Agent {self.agent_name!r} {verdict} its gate: {self.scores()}, for {self.credits:.4g} credits."
         )
         table = f"\n\n{self.evaluation}" if self.evaluation and not self.passed else ""
-        return "\n  ".join([head, *map(str, self.cases)]) + table
+        notes = self.evaluation.notes if self.evaluation and self.passed else []
+        return "\n  ".join([head, *map(str, self.cases), *notes]) + table
 
 
 class Deployed(BaseModel):

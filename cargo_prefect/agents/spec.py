@@ -283,7 +283,7 @@ class Gate(Part):
         expected: The column that holds each field's label, as for `evaluate_agent`.
         min_accuracy: The share of the table's rows that must be right.
         sample: How many of its rows to ask, if not all.
-        max_credits: The most that one apply may spend on them.
+        max_credits: The most that one flow run, or one command, may spend on them.
         actions: Whether the candidate may use its actions and MCP clients, and write, during the test.
         timeout: Seconds to wait for one answer.
     """

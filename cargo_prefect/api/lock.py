@@ -57,7 +57,7 @@ async def lock(client: Chats, subject: str, on_wait: OnWait | None = None) -> As
 
     `on_wait` is called once, if another process has the lock.
     """
-    name = f"cargo-prefect lock {hashlib.sha256(subject.encode()).hexdigest()[:32]}"
+    name = _name_of(subject)
     if any(lease.name == name and lease.is_held for lease in _held.get()):
         yield
         return
@@ -70,6 +70,17 @@ async def lock(client: Chats, subject: str, on_wait: OnWait | None = None) -> As
         finally:
             _held.reset(token)
             await asyncio.shield(lease.release())
+
+
+def is_locked_here(client: Chats, subject: str) -> bool:
+    """Whether this process has a lock or is waiting for it, in which case `lock` would wait in silence."""
+    with _process_locks_guard:
+        shared = _process_locks.get((client.base_url, _name_of(subject)))
+    return bool(shared and shared.locked())
+
+
+def _name_of(subject: str) -> str:
+    return f"cargo-prefect lock {hashlib.sha256(subject.encode()).hexdigest()[:32]}"
 
 
 async def confirm_locks() -> None:

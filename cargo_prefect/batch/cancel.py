@@ -15,10 +15,10 @@ from cargo_prefect.batch.routes.batch_results import Search
 class Cancellations:
     """The dated, empty chats that each cancellation of a job's work leaves on Cargo."""
 
-    def __init__(self, client: CargoClient, names: Names) -> None:
+    def __init__(self, client: CargoClient, names: Names, began_at: float | None = None) -> None:
         self._client, self._names = client, names
         # Our reading of Cargo's clock is up to a second slow, and an earlier cancellation must not count.
-        self.since = client.now() + 1
+        self.since = (began_at or client.now()) + 1
         """A cancellation of the job after this stops the call that made this object."""
         self._latest, self._asked_at = 0.0, 0.0
         self._turn = asyncio.Lock()

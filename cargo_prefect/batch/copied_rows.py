@@ -1,5 +1,6 @@
 """Rows that were written to an output and are read again, perhaps after a person has edited them."""
 
+import unicodedata
 from collections.abc import Collection, Iterable
 
 from cargo_prefect.records import names
@@ -12,7 +13,8 @@ WHOLE = ""
 
 def identity(row: Row, columns: Iterable[str]) -> tuple[str, ...]:
     """Some of a row's cells, spelt the same way before and after a trip through a spreadsheet."""
-    cells = (as_text(standard_spelling(unguarded(names.cell_in(row, name)))).strip() for name in columns)
+    texts = (as_text(standard_spelling(unguarded(names.cell_in(row, name)))) for name in columns)
+    cells = (unicodedata.normalize("NFC", text).replace("\xa0", " ").strip() for text in texts)
     return tuple(cell.lower() if cell in ("TRUE", "FALSE", "True", "False") else cell for cell in cells)
 
 
@@ -39,3 +41,9 @@ def answer_columns(
         return {field: f"{answer}.{field}" for field in fields}
     named = {field: name for field in fields for name in names.alike(field, columns)}
     return {field: name for field, name in named.items() if not names.alike(name, inputs)}
+
+
+def output_prefixes(columns: Collection[str]) -> list[str]:
+    """The `column_prefix` of each step whose results a table holds, in the order of the steps."""
+    found = (column.removesuffix("status") for column in columns if column.endswith("status"))
+    return [prefix for prefix in found if any(f"{c}.".startswith(f"{prefix}answer.") for c in columns)]

@@ -4,14 +4,15 @@ They are read anew by each run and never enter the journal. So they hold for any
 a row shows the agent's answer again once its correction is removed.
 """
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from itertools import compress
 from typing import Any
 
+from cargo_prefect.api.base import JSON
 from cargo_prefect.api.errors import InputError, InvalidAnswerError, first_few
 from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity
 from cargo_prefect.batch.intake import Intake, reading
@@ -20,7 +21,8 @@ from cargo_prefect.batch.layout import Layout
 from cargo_prefect.batch.options import BatchRequest
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.chat.schema import OutputSchema
-from cargo_prefect.records import Prompt, Records, Source, names
+from cargo_prefect.chat.written_form import WrittenForm
+from cargo_prefect.records import Prompt, Records, Source, Table, names
 from cargo_prefect.records.cells import Row
 from cargo_prefect.records.storage import DataFile
 
@@ -32,7 +34,7 @@ class Correction:
     place: str
     """Where it is in the corrections, such as `line 3`."""
     fields: dict[str, Any]
-    """By the names that the agent gives them."""
+    """As an output would show them."""
     lacking: frozenset[str]
     """The fields that are left to the agent."""
 
@@ -51,18 +53,21 @@ class Correction:
 class Corrections:
     """A run's corrections, matched with its rows."""
 
-    schema: OutputSchema | None
+    form: WrittenForm | None
     by_prompt: dict[str, Correction] = field(default_factory=dict)
     unmatched: list[str] = field(default_factory=list)
     """The places of those that match no row."""
 
-    def text(self, correction: Correction, answered: str = "{}") -> str:
-        """The corrected answer, as the agent could have written it. It had `answered` something else."""
-        if self.schema is None:
-            return str(correction.fields[WHOLE])
-        if WHOLE in correction.fields:
-            return json.dumps(correction.fields[WHOLE])
-        return self.schema.amended(answered, correction.fields)
+    def answer(self, correction: Correction, answered: JSON | None = None) -> Any:
+        """The answer as an output shows it: a correction, laid over the fields that were `answered`.
+
+        Raises:
+            InvalidAnswerError: The schema refuses that.
+        """
+        value = (
+            correction.fields[WHOLE] if WHOLE in correction.fields else (answered or {}) | correction.fields
+        )
+        return self.form.completed(value) if self.form else value
 
     def still_to_ask(self, intake: Intake) -> Intake:
         """The input without the rows whose whole answer is corrected, which it counts as skipped."""
@@ -90,7 +95,7 @@ def read_corrections(
     notice: Callable[[str], None],
 ) -> Corrections:
     """Read and check `request.corrections`, and match them with the input's rows."""
-    corrections = Corrections(schema)
+    corrections = Corrections(WrittenForm(schema) if schema else None)
     if request.corrections is None:
         return corrections
     _refuse_the_output(request.corrections, request.to)
@@ -111,7 +116,7 @@ def read_corrections(
     for correction in corrections.by_prompt.values():
         reader.check(correction)
     if reader.unknown:
-        notice(f"The corrections' {first_few(reader.unknown)} is ignored, as the schema has no such field.")
+        notice(f"The schema has no field {first_few(reader.unknown)}, so corrections to that are ignored.")
     if empty:
         notice(f"The corrections have no answer at {first_few(empty)}.")
     if unmatched and intake.total + intake.total_skipped != request.limit:
@@ -127,30 +132,36 @@ class _Reader:
     """Reads the answer in each row of a table of corrections."""
 
     def __init__(self, corrections: Corrections, columns: list[str], prefix: str, inputs: list[str]) -> None:
-        self._corrections, self._status, schema = corrections, f"{prefix}status", corrections.schema
-        whole = schema.json if schema else TEXT
-        self._asked = (schema.asked_names if schema else {}) or {WHOLE: WHOLE}
+        self._corrections, self._prefix, form = corrections, prefix, corrections.form
+        whole = form.json if form else TEXT
         self._fields = {
-            name: Field(whole["properties"][name] if name else whole) for name in self._asked.values()
+            name: Field(its) for name, its in ((form.fields if form else {}) or {WHOLE: whole}).items()
         }
-        self._required = whole.get("required", ())
-        self._columns = answer_columns(self._asked.keys() - {WHOLE}, columns, prefix, inputs)
+        self._required = set(whole.get("required", ())) & self._fields.keys()
+        self._columns = answer_columns(self._fields.keys() - {WHOLE}, columns, prefix, inputs)
         if not self._columns:
-            example = f"{prefix}answer.{next(iter(self._asked))}".rstrip(".")
+            example = f"{prefix}answer.{next(iter(self._fields))}".rstrip(".")
             raise InputError(
                 f"The corrections have no answer column, such as {example!r}. Copy rows of the output, "
                 "with its header, and edit them."
             )
-        known = [f"{prefix}answer.{name}" for name in (schema.fields if schema else ())]
-        answers = (column for column in columns if column.startswith(f"{prefix}answer."))
-        self.unknown = [f"column {column!r}" for column in answers if not names.alike(column, known)]
+        self._written = list(whole.get("properties", ()))
+        self.unknown: dict[str, None] = {}
+        """The names that were meant as fields, and that the schema lacks."""
+        for column in set(columns) - {*inputs, *self._columns.values()}:
+            name = column.removeprefix(f"{prefix}answer.")
+            self._note_unknown(
+                [name] if name != column or get_close_matches(name, self._written, 1, 0.8) else []
+            )
 
     def read(self, place: str, row: Row) -> Correction | None:
-        """A row's correction, or None if all of its answer's cells are blank.
+        """A row's correction, or None if it gives no answer.
 
-        A blank cell is left to the agent. But in the copy of a row that succeeded it is an empty value.
+        A blank cell is left to the agent, except in a copy of an output's row that has a whole answer.
         """
-        cells = {self._asked[name]: names.cell_in(row, column) for name, column in self._columns.items()}
+        cells = {name: names.cell_in(row, column) for name, column in self._columns.items()}
+        if self._written and isinstance(nested := row.get(f"{self._prefix}answer"), dict):
+            self._note_unknown(nested)
         fields, absent = {}, set()
         for name, cell in cells.items():
             try:
@@ -159,25 +170,30 @@ class _Reader:
             except InputError as error:
                 where = f", field {name!r}" if name else ""
                 raise InputError(f"In the corrections at {place}{where}: {error}") from None
-        if not fields:
-            return None
-        for name in cells.keys() - fields if names.cell_in(row, self._status) == "success" else ():
-            if empty := list(filter(self._fields[name].allows, (None, ""))):
+        status = names.cell_in(row, f"{self._prefix}status")
+        is_whole = status == "success" or (status and fields and self._required <= fields.keys())
+        for name in cells.keys() - fields if is_whole else ():
+            if empty := self._fields[name].empty_values:
                 fields[name] = empty[0]
             elif name not in self._required:
                 absent.add(name)
+        if not fields:
+            return None
         self.check(correction := Correction(place, fields, frozenset(self._fields.keys() - fields - absent)))
         return correction
 
     def check(self, correction: Correction) -> None:
         """Raise if the schema, or its model's own validators, refuse a correction."""
         try:
-            if (schema := self._corrections.schema) and correction.lacking:
-                schema.check_fields(correction.fields)
-            elif schema:
-                schema.parse_to_json(self._corrections.text(correction))
+            if not correction.lacking:
+                self._corrections.answer(correction)
+            elif form := self._corrections.form:
+                form.check_fields(correction.fields)
         except InvalidAnswerError as error:
             raise InputError(f"In the corrections at {correction.place}: {error}") from None
+
+    def _note_unknown(self, meant: Iterable[str]) -> None:
+        self.unknown |= dict.fromkeys(repr(name) for name in meant if not names.alike(name, self._written))
 
 
 def _read_table(records: Records, fields: Iterable[str]) -> tuple[Source, list[tuple[str, Row]]]:
@@ -196,11 +212,17 @@ def _read_table(records: Records, fields: Iterable[str]) -> tuple[Source, list[t
 
 
 def _refuse_the_output(corrections: Any, to: Any) -> None:
-    are_files = all(isinstance(each, str | os.PathLike) for each in (corrections, to))
-    if are_files and DataFile(corrections).is_same(DataFile(to)):
+    if isinstance(corrections, Table) and isinstance(to, Table):
+        from cargo_prefect.records.sql.catalog import is_same_table
+
+        is_output = is_same_table(corrections, to)
+    else:
+        are_files = all(isinstance(each, str | os.PathLike) for each in (corrections, to))
+        is_output = are_files and DataFile(corrections).is_same(DataFile(to))
+    if is_output:
         raise InputError(
             "`corrections` is the output, so every answer in it would stand for good. Copy the rows that "
-            "you have corrected, and the header, to a file of their own."
+            "you have corrected, and the header, to a file of their own, or select them with a Query."
         )
 
 

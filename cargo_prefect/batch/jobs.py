@@ -28,7 +28,7 @@ from cargo_prefect.batch.recovery import lease
 from cargo_prefect.batch.recovery.catch_up import Recovery
 from cargo_prefect.batch.recovery.checkpoints import delete_files, list_files
 from cargo_prefect.batch.recovery.scan import hidden_batch
-from cargo_prefect.batch.scratch_agent import remove_scratch_agents
+from cargo_prefect.batch.scratch_agent import unless_evaluating
 from cargo_prefect.batch.shared_budget import BudgetHold
 
 # How much longer than between two renewals a live run may take to notice a cancellation and end.
@@ -112,7 +112,7 @@ async def forget_job(client: CargoClient, job: str, *, journal: JournalLocation 
         journal: Where the job's runs keep their journal, if that is not the default.
     """
     names = Names(job)
-    async with _open(client, job, journal) as found:
+    async with _open(client, job, journal) as found, unless_evaluating(client, job):
         await found.recovery.look()
         if await found.recovery.others.working():
             raise InputError(f"Job {job!r} is running on another machine. Cancel it, or wait for it to end.")
@@ -134,7 +134,6 @@ async def forget_job(client: CargoClient, job: str, *, journal: JournalLocation 
         # Oldest first, so that what is left after an interruption is still a whole, recent part.
         for chat in [*await client.list_chats(name=names.marker), *earlier]:
             await client.delete_chat(chat.uuid)
-        await remove_scratch_agents(client, job)
         await delete_files(client, names)
         await found.journal.do(drop_job, found.job)
 

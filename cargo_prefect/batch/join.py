@@ -5,7 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cargo_prefect.api.errors import InvalidAnswerError
 from cargo_prefect.batch.answers import Answer, Policy, decode
+from cargo_prefect.batch.copied_rows import WHOLE
 from cargo_prefect.batch.corrections import Correction, Corrections
 from cargo_prefect.batch.intake import Intake
 from cargo_prefect.batch.journal.row_answers import RowAnswers
@@ -53,20 +55,20 @@ def join_answers(
                 row.pop(column, None)
         for key, prompt, row in zip(keys, prompts, page, strict=True):
             newest = stored.get(key)
-            status, value, error, paid, corrected = join.outcome(key, newest, correction_of(prompt))
+            status, value, error, paid, is_corrected = join.outcome(key, newest, correction_of(prompt))
             row[status_column], row[answer_column], row[error_column] = status, value, error
             credits, row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
             if newest and (newest.older or newest.is_unused):
                 credits = join.credits_with_unused(newest, paid)
             row[credits_column] = credits and round(credits, 9)
             if step.corrected:
-                row[step.corrected] = corrected is not None
+                row[step.corrected] = is_corrected
             if step.details:
                 _add_details(row, step.details, paid)
             if isinstance(value, dict):
                 step.note_fields(value)
             if keeps_texts:
-                texts.append(corrected or (paid and decode(paid.text)) if status == "success" else None)
+                texts.append(decode(paid.text) if paid and status == "success" and not is_corrected else None)
         for place, row, reason in skipped:
             page.insert(
                 place, row | dict.fromkeys(step.added) | {status_column: "skipped", error_column: reason}
@@ -102,8 +104,11 @@ class _Join:
     def outcome(self, key: bytes, newest: Answer | None, correction: Correction | None) -> "_Shown":
         result, policy, is_open = self.result, self.policy, key in self.still_open
         if correction and not correction.lacking:
-            result.counts["success"] += 1
-            return self._corrected(correction, _Shown("success", paid=newest and policy.best(newest)))
+            best = newest and policy.best(newest)
+            if not _is_copied_failure(correction, best):
+                result.counts["success"] += 1
+                return self._corrected(correction, _Shown("success", paid=best))
+            correction = None
         shown = latest = _read(newest, is_open, policy)
         if latest.status != "success" and newest and (kept := _fall_back(newest, latest, policy)):
             # The newest outcome is worse than an older one, which the row goes on showing.
@@ -111,7 +116,7 @@ class _Join:
             result.stale += shown.status == "success" and shown.error is not None
             result._unsent_refreshes += latest.status == "not_sent" and policy.needs_sending(newest)
         is_spoilt = False
-        if correction and shown.status in ("success", "invalid"):
+        if correction:
             before, shown = shown, self._corrected(correction, shown)
             is_spoilt = before.status == "success" != shown.status
             latest = shown if before is latest or is_spoilt else latest
@@ -132,16 +137,20 @@ class _Join:
 
     def _corrected(self, correction: Correction, shown: "_Shown") -> "_Shown":
         """An outcome with a correction in place of its answer, or of some of its fields."""
-        answered = decode(shown.paid.text) if correction.lacking and shown.paid else "{}"
-        value, problem = self.policy.judge(text := self.corrections.text(correction, answered or ""))
-        if problem and shown.status == "invalid":
-            return shown
-        if problem:
+        corrections, is_valid = self.corrections, shown.status == "success"
+        try:
+            answered = shown.value if is_valid else None
+            if shown.status == "invalid" and corrections.form:
+                answered = corrections.form.mended(shown.value, correction.fields)
+            value = corrections.answer(correction, answered) if is_valid or answered else None
+        except InvalidAnswerError as problem:
             error = f"The correction at {correction.place} does not fit the rest of its answer. {problem}"
-            return shown._replace(status="invalid", value=text, error=error)
+            return shown._replace(status="invalid", value=shown.paid and decode(shown.paid.text), error=error)
+        if not (is_valid or answered):
+            waits = f"The correction at {correction.place} is not used, as it leaves fields to the agent."
+            return shown._replace(error=f"{shown.error or ''} {waits}".lstrip())
         self.result.corrected += 1
-        error_kept = shown.error if shown.status == "success" else None
-        return _Shown("success", value, error_kept, shown.paid, text)
+        return _Shown("success", value, shown.error if is_valid else None, shown.paid, is_corrected=True)
 
     def credits_with_unused(self, newest: Answer, paid: Answer | None) -> float | None:
         """What a row's outcome cost, with its shares of the packs that gave it none."""
@@ -161,8 +170,13 @@ class _Shown(NamedTuple):
     value: Any = None
     error: str | None = None
     paid: Answer | None = None
-    corrected: str | None = None
-    """The answer's text, if a person has changed it."""
+    is_corrected: bool = False
+
+
+def _is_copied_failure(correction: Correction, outcome: Answer | None) -> bool:
+    """Whether a correction is only the text that a failed message left in the output."""
+    is_failure = outcome and outcome.status != "answered" and outcome.text
+    return bool(outcome and is_failure and correction.fields.get(WHOLE) == decode(outcome.text))
 
 
 def _read(answer: Answer | None, is_open: bool, policy: Policy) -> _Shown:

@@ -36,12 +36,15 @@ class Field:
 
     def __init__(self, schema: JSON) -> None:
         branches = branches_of(schema)
-        self._validator = jsonschema_rs.validator_for(schema)
+        is_date = any(branch.get("format") == "date" for branch in branches)
+        self._validator = jsonschema_rs.validator_for(schema, validate_formats=is_date)
         self._choices = [choice for branch in branches for choice in choices_of(branch)]
         self._words = {choice for choice in self._choices if isinstance(choice, str)}
         self._items = Field({"anyOf": kinds}) if (kinds := parts_of(branches, "items")) else None
         self._fields = {name: Field(its) for name, its in fields_of(schema).items() if isinstance(its, dict)}
         self._is_tuple = any("prefixItems" in branch for branch in branches)
+        self.empty_values: list[Any] = list(filter(self.allows, (None, "", [])))
+        """What an output's blank cell may stand for."""
 
     @property
     def is_choice(self) -> bool:
@@ -59,8 +62,11 @@ class Field:
         """
         if isinstance(cell, Unusable):
             raise InputError(cell.problem)
-        for value in self._readings(unguarded(cell)):
-            if self.allows(value):
+        cell = unguarded(cell)
+        is_text = isinstance(cell, str) and cell not in self._words and self.allows(cell)
+        for value in self._readings(cell):
+            # Where any text will do, `007` and `n` are text. Only what an output would write is more.
+            if self.allows(value) and not (is_text and value != cell and as_json(value) != cell):
                 return value
         text, choices = as_text(cell).strip(), (self._items or self)._choices
         raise InputError(
@@ -70,14 +76,16 @@ class Field:
 
     def comparable(self, value: Any) -> Hashable:
         """A form in which values are equal if they differ only in spelling, or in the order of a list."""
+        if value in ("", []):
+            return None
         if isinstance(value, str):
             return value if value in self._words else _folded(value)
         if isinstance(value, list):
-            items = list(map((self._items or _ANY).comparable, value))
+            items = list(map((self._items or ANY).comparable, value))
             return tuple(items if self._is_tuple else sorted(items, key=repr))
         if isinstance(value, dict):
             given = ((name, part) for name, part in value.items() if part is not None)
-            return frozenset((name, self._fields.get(name, _ANY).comparable(part)) for name, part in given)
+            return frozenset((name, self._fields.get(name, ANY).comparable(part)) for name, part in given)
         if isinstance(value, bool):
             return bool, value  # Python would take True for 1.
         return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -114,7 +122,7 @@ class Field:
             if isinstance(value, list) and self._items:
                 yield list(map(self._items.read, value))
             elif isinstance(value, dict):
-                yield {name: self._fields.get(name, _ANY).read(part) for name, part in value.items()}
+                yield {name: self._fields.get(name, ANY).read(part) for name, part in value.items()}
 
 
 def _if_only(words: list[str]) -> list[str]:
@@ -132,4 +140,4 @@ def _as_words(text: str) -> list[str]:
     return re.split("[ _-]", _folded(text))
 
 
-_ANY = Field({})
+ANY = Field({})

@@ -21,8 +21,8 @@ DETAILS: dict[str, JSON] = {
     "tokens": {"type": "integer"},
     "score": {"type": "number"},
 }
-TIMING: dict[str, JSON] = {"seconds": {"type": "number"}}
-"""The detail that only an evaluation's answers have: how long Cargo took over their message."""
+MESSAGE_DETAILS: dict[str, JSON] = {"seconds": {"type": "number"}, "rows": {"type": "integer"}}
+"""What only an evaluation's answers have: how long Cargo took over their message, and how many it held."""
 
 
 class Step:

@@ -7,6 +7,7 @@ from typing import Any
 from cargo_prefect.batch.layout import Layout, Status
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.chat.schema import OutputSchema
+from cargo_prefect.chat.written_form import WrittenForm
 from cargo_prefect.records import Records
 from cargo_prefect.records.cells import Row
 
@@ -21,7 +22,7 @@ class ResultRows:
     """The file or table that the chain began with, or else nothing."""
     pages: Spool[list[Row]] = field(default_factory=Spool)
     texts: Spool[list[str | None]] = field(default_factory=Spool)
-    """Where the schema is a model, each answer as the agent wrote it."""
+    """Where the schema is a model, each answer as the agent wrote it, unless it is corrected."""
     is_from_excel: bool = False
     """Whether a CSV output needs a byte-order mark."""
 
@@ -45,7 +46,12 @@ class ResultRows:
         pairs = (
             pair for page in zip(self.pages, self.texts, strict=True) for pair in zip(*page, strict=True)
         )
-        return ((row, schema.parse(text)) for row, text in pairs if text is not None)
+        form = WrittenForm(schema)
+        return (
+            (row, form.instance(row[step.answer]) if text is None else schema.parse(text))
+            for row, text in pairs
+            if row[step.status] == "success"
+        )
 
 
 @dataclass

@@ -7,6 +7,7 @@ Its name and description are a stored format.
 import contextlib
 import json
 import re
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from cargo_prefect.api.agents import Agent
@@ -14,8 +15,8 @@ from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.concurrency import map_concurrently
 from cargo_prefect.api.content import agent_folder
-from cargo_prefect.api.errors import PermissionDeniedError
-from cargo_prefect.api.lock import confirm_locks
+from cargo_prefect.api.errors import InputError, PermissionDeniedError
+from cargo_prefect.api.lock import confirm_locks, is_locked_here, lock
 from cargo_prefect.api.releases import Release
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.outgoing import Destination
@@ -39,6 +40,8 @@ class Variant:
     """What each message carries, secrets included."""
     digest: str
     """Variants with one digest share their answers."""
+    began_at: float | None
+    """When its evaluation began, on Cargo's clock, if a cancellation since then is to stop it."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class ScratchAgent:
         assert made.release_uuid
         return cls(await client.get_agent(made.agent_uuid), made.release_uuid)
 
-    def variant(self, name: str, settings: JSON, identity: object) -> Variant:
+    def variant(self, name: str, settings: JSON, identity: object, began_at: float | None = None) -> Variant:
         """
         Args:
             name: Of the agent that it is a variant of.
@@ -65,7 +68,7 @@ class ScratchAgent:
         """
         release = Release.parse({**settings, "uuid": self.draft_uuid})
         agent = self.agent.model_copy(update={"name": name, "deployed_release": release})
-        return Variant(agent, settings, VARIANT_MARK + digest(identity)[:11])
+        return Variant(agent, settings, VARIANT_MARK + digest(identity)[:11], began_at)
 
 
 def name_for(job: str) -> str:
@@ -79,6 +82,23 @@ def job_of(agent: Agent) -> str | None:
             job: str = json.loads(purpose[1])
             return job if agent.name == name_for(job) else None
     return None
+
+
+@contextlib.asynccontextmanager
+async def unless_evaluating(client: CargoClient, job: str) -> AsyncIterator[None]:
+    """Keep evaluations away from a job, and then remove any scratch agent. Raises if one is under way."""
+
+    async def refuse() -> None:
+        raise InputError(f"Job {job!r} is being evaluated. Cancel it, or wait for it to end.")
+
+    if not find_scratch_agents(await client.list_agents(), name_for(job)):
+        yield
+        return
+    if is_locked_here(client, name_for(job)):
+        await refuse()
+    async with lock(client, name_for(job), refuse):
+        yield
+        await remove_scratch_agents(client, job)
 
 
 async def remove_scratch_agents(client: CargoClient, job: str, known: Agent | None = None) -> None:

@@ -29,7 +29,7 @@ from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.journal.row_answers import RowAnswers
 from cargo_prefect.batch.journal.worker import Worker
 from cargo_prefect.batch.keys import prefix_of
-from cargo_prefect.batch.layout import DETAILS, TIMING, Layout, Step
+from cargo_prefect.batch.layout import DETAILS, MESSAGE_DETAILS, Layout, Step
 from cargo_prefect.batch.names import LeaseName
 from cargo_prefect.batch.options import BatchRequest, Hooks, Packing, Paid, Progress, scope_digest
 from cargo_prefect.batch.output import Destination, destination_for
@@ -350,7 +350,7 @@ async def open_session(
         job = await journal.do(Job.open, journal.database, agent.workspace_uuid, request.job)
         policy = Policy(request, schema, await journal.do(job.now), hooks.lasting_scope)
         recovery = Recovery(client, journal, job, request.job, request.settle, hooks.notice)
-        cancellations = Cancellations(client, recovery.names)
+        cancellations = Cancellations(client, recovery.names, variant.began_at if variant else None)
         await recovery.look()
         is_trial = is_sample or request.limit is not None
         digests = (variant.digest, variant.digest) if variant else settings_digests(release)
@@ -367,7 +367,7 @@ async def open_session(
             request.column_prefix,
             schema.written if schema else None,
             prompt.columns,
-            details=TIMING if variant else DETAILS if request.details else {},
+            details=MESSAGE_DETAILS if variant else DETAILS if request.details else {},
             has_corrections=request.corrections is not None,
         )
         step.limit = request.limit if intake.total + intake.total_skipped == request.limit else None

@@ -96,36 +96,6 @@ class OutputSchema:
     def fields(self) -> list[str]:
         return list(self.written.get("properties", ()))
 
-    @property
-    def asked_names(self) -> dict[str, str]:
-        """The name that the agent gives each written field. A model's computed fields have none."""
-        asked = self.json.get("properties", {})
-        if not (self.model and asked):
-            return {name: name for name in asked}
-        return {
-            field.serialization_alias or name: given
-            for name, field in self.model.model_fields.items()
-            if (given := field.validation_alias if isinstance(field.validation_alias, str) else name) in asked
-        }
-
-    def amended(self, text: str, fields: JSON) -> str:
-        """An answer with some of its fields replaced. Text that holds no object stays as it is."""
-        with contextlib.suppress(ValueError, TypeError):
-            return json.dumps(from_json(only_json_value(text, self.json.get("properties", ()))) | fields)
-        return text
-
-    def check_fields(self, fields: JSON) -> None:
-        """Raise if the model refuses one of an answer's fields, whatever the others are."""
-        try:
-            if self.model:
-                self.model.model_validate_json(json.dumps(fields))
-        except ValidationError as error:
-            for each in error.errors(include_input=False):
-                if each["loc"] and each["loc"][0] in fields:
-                    raise InvalidAnswerError(f"The answer {_breaks(each['loc'], each['type'])}.") from None
-        except Exception:  # A validator of the whole model may need the other fields.
-            return
-
     def explain(self, error: str) -> str:
         """A failure's text, and the fields that may have caused it by not being closed."""
         if not self.open_fields:
@@ -161,10 +131,10 @@ class OutputSchema:
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             problem = (
-                "is not JSON" if first["type"] == "json_invalid" else _breaks(first["loc"], first["type"])
+                "is not JSON" if first["type"] == "json_invalid" else breaks(first["loc"], first["type"])
             )
         except jsonschema_rs.ValidationError as error:
-            problem = _breaks(
+            problem = breaks(
                 error.instance_path, str(error.schema_path[-1]) if error.schema_path else "false"
             )
         except Exception as error:  # A model's own validators and computed fields can raise anything.
@@ -176,7 +146,7 @@ def _fetch_nothing(uri: str) -> Any:
     raise ValueError("only references within the schema itself are followed")
 
 
-def _breaks(path: Any, rule: str) -> str:
+def breaks(path: Any, rule: str) -> str:
     return f"breaks the schema at {'.'.join(map(str, path)) or 'its top level'} ({rule})"
 
 

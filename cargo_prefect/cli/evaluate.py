@@ -70,7 +70,9 @@ def eval(
 
     use_tables(options)
     evaluation = Evaluation(**use_shared_options(options), expected=_label_columns(expected))
-    changes = (_read_candidates(candidates) if candidates else {}) | dict(map(_parse_candidate, candidate))
+    named = [*(_read_candidates(candidates).items() if candidates else ()), *map(_parse_candidate, candidate)]
+    if len(changes := dict(named)) < len(named):
+        raise click.UsageError("Give each candidate a name of its own.")
     report = None
     try:
         with progress_bar() as (progress, notice):

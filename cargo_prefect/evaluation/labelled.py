@@ -2,23 +2,23 @@
 
 import hashlib
 import heapq
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from cargo_prefect.api.base import JSON
 from cargo_prefect.api.errors import InputError, near_matches
-from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity
+from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity, output_prefixes
 from cargo_prefect.batch.inputs import open_input
 from cargo_prefect.batch.intake import reading
-from cargo_prefect.batch.labels import TEXT, Field, is_blank
+from cargo_prefect.batch.labels import ANY, TEXT, Field, is_blank
 from cargo_prefect.batch.spool import Spool
-from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.schema_parts import fields_of
 from cargo_prefect.evaluation.options import Candidate, Evaluation
 from cargo_prefect.records import Prompt, Records, names
-from cargo_prefect.records.cells import Row, as_json
+from cargo_prefect.records.cells import Row, as_json, as_text
 from cargo_prefect.records.write_text import unguarded
 
 MOST_ROWS = 100_000
@@ -26,6 +26,7 @@ MOST_ROWS = 100_000
 _PREFIX = "cargo_"
 _PAGE_ROWS = 500
 _NAMED_LABELS = 5
+_MOST_WORDS = 3
 
 
 class LabelledRow(NamedTuple):
@@ -55,6 +56,8 @@ class Labelled:
     unlabelled: int = 0
     repeated: int = 0
     not_sampled: int = 0
+    not_compared: list[str] = field(default_factory=list)
+    """Answer columns that hold sentences."""
 
 
 def read_labelled(evaluation: Evaluation, candidates: Sequence[Candidate]) -> Labelled:
@@ -71,9 +74,15 @@ def read_labelled(evaluation: Evaluation, candidates: Sequence[Candidate]) -> La
     if not source.columns:
         source.refuse_if_blank()
         raise InputError("There are no rows to evaluate.")
-    columns = _label_columns(evaluation.expected, candidates[0].schema, source.columns, prompt.fields)
+    answer_fields = fields_of(candidates[0].schema.written) if candidates[0].schema else {}
+    if evaluation.expected is None:
+        found = _answer_columns(answer_fields, source.columns, prompt.fields)
+        columns = _without_prose(found, answer_fields, (row for page in pages for _, row in page))
+    else:
+        found = columns = _expected_columns(evaluation.expected, answer_fields, source.columns)
     fields = [{path: _field_at(path, each) for path in columns} for each in candidates]
     labelled = Labelled(source.columns, columns, fields, origin, source.is_from_excel)
+    labelled.not_compared = [column for name, column in found.items() if name not in columns]
     reader = _RowReader(labelled, evaluation, candidates, is_output=not earlier)
 
     def distinct_rows() -> Iterator[LabelledRow]:
@@ -103,9 +112,15 @@ class _RowReader:
         self, labelled: Labelled, evaluation: Evaluation, candidates: Sequence[Candidate], *, is_output: bool
     ) -> None:
         self._labelled, self._names, columns = labelled, [each.name for each in candidates], labelled.columns
-        self._is_copied = is_output and f"{_PREFIX}status" in columns
         self._labels = {name for name in columns if self._is_label(name)}
-        hidden = self._labels | {name for name in columns if self._is_copied and name.startswith(_PREFIX)}
+        self._steps = output_prefixes(columns) if is_output else []
+        # In a copy of an output, the step whose answers are the labels. Its prompts saw no later step.
+        self._step = next(
+            (p for p in self._steps if any(c.startswith(f"{p}answer") for c in self._labels)), None
+        )
+        later = self._steps[self._steps.index(self._step) :] if self._step is not None else []
+        self._earlier = [prefix for prefix in self._steps if prefix not in later]
+        hidden = self._labels | {name for name in columns for prefix in later if name.startswith(prefix)}
         given = [evaluation.prompt, *(each.prompt for each in candidates)]
         self._prompts = {id(each): self._checked(Prompt(each, hidden)) for each in given}
         self._base, *self._order = map(id, given)
@@ -118,13 +133,18 @@ class _RowReader:
         """None if the row has no label, or repeats an earlier one, which would count one answer twice."""
         labelled = self._labelled
         cells = {path: names.cell_in(row, column) for path, column in labelled.label_columns.items()}
-        if not (cells := {path: cell for path, cell in cells.items() if not is_blank(cell)}):
+        is_answer = self._step is not None and row.get(f"{self._step}status") == "success"
+        for path in [path for path, cell in cells.items() if is_blank(cell)]:
+            if is_answer and labelled.fields[0][path].empty_values:
+                cells[path] = None  # Someone has cleared it, or seen it empty.
+            else:
+                del cells[path]
+        if not cells:
             labelled.unlabelled += 1
             return None
-        if self._is_copied:
-            row = {name: unguarded(cell) for name, cell in row.items()}
         try:
-            texts = {key: _render(each, row) for key, each in self._prompts.items()}
+            asked = self._as_asked(row) if self._steps else row
+            texts = {key: _render(each, asked) for key, each in self._prompts.items()}
         except InputError as error:
             raise InputError(f"At {place}: {error}") from error.__cause__
         labels = tuple(
@@ -147,7 +167,18 @@ class _RowReader:
             lines = problems[:_NAMED_LABELS] + [f"So it is with {more:,} other labels."] * (more > 0)
             raise InputError("\n".join([*lines, "Mend or clear those cells. Nothing was spent."]))
 
+    def _as_asked(self, row: Row) -> Row:
+        """A row of an output as its prompt saw it, with each earlier step's answer as one object."""
+        row = {name: unguarded(cell) for name, cell in row.items()}
+        for answer in (f"{prefix}answer" for prefix in self._earlier):
+            if parts := [name for name in row if name.startswith(f"{answer}.")]:
+                cells = ((name.removeprefix(f"{answer}."), row.pop(name)) for name in parts)
+                row[answer] = {name: None if is_blank(cell) else ANY.read(cell) for name, cell in cells}
+        return row
+
     def _value(self, candidate: int, path: str, cell: Any, place: str) -> Any:
+        if cell is None:
+            return None
         if (key := (candidate, path, as_json(cell))) not in self._values:
             try:
                 self._values[key] = self._labelled.fields[candidate][path].read(cell)
@@ -159,7 +190,8 @@ class _RowReader:
 
     def _is_label(self, name: str) -> bool:
         """Whether a column is a label's, or is an object that holds one."""
-        return any(f"{column}.".startswith(f"{name}.") for column in self._labelled.label_columns.values())
+        columns = [*self._labelled.label_columns.values(), *self._labelled.not_compared]
+        return any(f"{column}.".startswith(f"{name}.") for column in columns)
 
     def _checked(self, prompt: Prompt) -> Prompt:
         prompt.check(self._labelled.columns)
@@ -180,20 +212,33 @@ def _render(prompt: Prompt, row: Row) -> str:
     return prompt.standardise(row, text)
 
 
-def _label_columns(
-    expected: Mapping[str, str] | str | None,
-    schema: OutputSchema | None,
-    columns: list[str],
-    inputs: Sequence[str],
-) -> dict[str, str]:
-    """The column that holds each field's label."""
-    fields = fields_of(schema.written) if schema else {}
-    if expected is None:
-        if not (found := answer_columns(fields, columns, _PREFIX, inputs)):
-            example = f'{{"{next(iter(fields))}": "Label"}}' if fields else '"Label"'
-            raise InputError(f"Set `expected` to say which column holds the labels, as {example} would.")
-        choices = {name: column for name, column in found.items() if name and Field(fields[name]).is_choice}
-        return choices or found
+def _answer_columns(fields: JSON, columns: list[str], inputs: Sequence[str]) -> dict[str, str]:
+    """The columns that are named as an answer's. In a chain's output they are the last step's that fit."""
+    for prefix in [*reversed(output_prefixes(columns)), _PREFIX]:
+        found = answer_columns(fields, [name for name in columns if name.startswith(prefix)], prefix, inputs)
+        has_other_fields = any(name.startswith(f"{prefix}answer.") for name in columns)
+        if found and not (has_other_fields and set(found.values()).isdisjoint(columns)):
+            return found
+    if found := answer_columns(fields, columns, _PREFIX, inputs):
+        return found
+    example = f'{{"{next(iter(fields))}": "Label"}}' if fields else '"Label"'
+    raise InputError(f"Set `expected` to say which column holds the labels, as {example} would.")
+
+
+def _without_prose(found: dict[str, str], fields: JSON, rows: Iterable[Row]) -> dict[str, str]:
+    """Leave out the fields that hold sentences, which no two answers would word alike, unless all do."""
+    open_ended = {name for name in found if name and not Field(fields[name]).is_choice}
+    prose = {
+        name
+        for row in rows
+        for name in open_ended
+        if len(as_text(names.cell_in(row, found[name])).split()) > _MOST_WORDS
+    }
+    return {name: column for name, column in found.items() if name not in prose} or found
+
+
+def _expected_columns(expected: Mapping[str, str] | str, fields: JSON, columns: list[str]) -> dict[str, str]:
+    """The column that `expected` gives for each field's label."""
     if isinstance(expected, str):
         if len(fields) > 1:
             example = f'{{"{next(iter(fields))}": "{expected}"}}'

@@ -27,8 +27,8 @@ class Evaluation:
             name of a `run_batch` job.
         expected: For each field of the answer, by name or dotted path, the column that holds its label. For
             an answer that is plain text, the column's name alone. By default the columns are those of an
-            output or of corrections, such as `cargo_answer.tier`, or are named for their fields; if any
-            is for an enum or a boolean, only those are compared.
+            output or of corrections, such as `cargo_answer.tier`, or are named for their fields; those
+            that hold sentences are not compared.
         output_schema: A Pydantic model or a JSON Schema for the answers, in place of the agent's own.
         sample: How many of the labelled rows to ask. They are the same for every candidate and every run,
             and a larger sample contains a smaller one.

@@ -25,6 +25,7 @@ class EvaluationReport(BaseModel):
             any is unfinished.
         sent: Prompts that this call paid for.
         credits: What this call paid.
+        earlier_credits: What the flow run had paid on the job before, as in an earlier try of this call.
         unpriced: Messages that `credits` leaves out, because Cargo did not say what they cost.
         seconds: How long the call took.
         output: The file of wrong rows, if one was written.
@@ -44,6 +45,7 @@ class EvaluationReport(BaseModel):
     best: str | None = None
     sent: int = 0
     credits: float = 0.0
+    earlier_credits: float = 0.0
     unpriced: int = 0
     seconds: float = 0.0
     output: str | None = None
@@ -75,11 +77,13 @@ class EvaluationReport(BaseModel):
             "not sampled": self.not_sampled,
         }
         left_out = ", ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
-        unpriced = f" and {markup.count(self.unpriced, 'message')} of unknown cost" if self.unpriced else ""
+        earlier = f", after {markup.cost(self.earlier_credits)} earlier in this flow run" * bool(
+            self.earlier_credits
+        )
         return (
             f"{markup.count(self.rows, 'row')}, labelled in {', '.join(map(repr, self.labels))}"
             f"{f' (left out: {left_out})' if left_out else ''}. "
-            f"Sent {self.sent:,}, {markup.credits(self.credits)} credits{unpriced}."
+            f"Sent {self.sent:,}, {markup.cost(self.credits, self.unpriced)}{earlier}."
         )
 
     def cheapest_first(self) -> list[CandidateResult]:

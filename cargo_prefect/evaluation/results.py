@@ -64,6 +64,7 @@ class CandidateResult(BaseModel):
         name: Its key in `candidates`.
         model: Its language model.
         pack: The most rows in one of its messages. None if they went alone.
+        rows_per_message: How many they held on average.
         rows: How many it was asked.
         right: Those on which it matched every label.
         failed: Those for which it gave no valid answer. They count as wrong.
@@ -80,6 +81,7 @@ class CandidateResult(BaseModel):
     name: str
     model: str | None
     pack: int | None
+    rows_per_message: float
     rows: int
     right: int
     failed: int

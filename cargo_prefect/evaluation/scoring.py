@@ -27,6 +27,7 @@ class Marked(NamedTuple):
     error: str | None
     credits: float | None
     seconds: float | None
+    message_rows: int
 
 
 def mark(labelled: Labelled, number: int, answered: Iterable[Row]) -> list[Marked]:
@@ -42,7 +43,15 @@ def mark(labelled: Labelled, number: int, answered: Iterable[Row]) -> list[Marke
             if not answers or fields[path].comparable(answers[path]) != fields[path].comparable(label)
         ]
         marked.append(
-            Marked(answers, wrong, status, got["cargo_error"], got["cargo_credits"], got["cargo_seconds"])
+            Marked(
+                answers,
+                wrong,
+                status,
+                got["cargo_error"],
+                got["cargo_credits"],
+                got["cargo_seconds"],
+                got["cargo_rows"] or 1,
+            )
         )
     return marked
 
@@ -66,6 +75,7 @@ def score(labelled: Labelled, number: int, candidate: Candidate, marked: Sequenc
         name=candidate.name,
         model=candidate.model,
         pack=candidate.pack,
+        rows_per_message=len(marked) / sum(1 / each.message_rows for each in marked),
         rows=len(marked),
         right=right,
         failed=sum(each.status != "success" for each in marked),

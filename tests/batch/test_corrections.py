@@ -1,6 +1,7 @@
 """People's corrections stand in place of the agent's answers."""
 
 import json
+from datetime import date
 from typing import Literal
 
 import openpyxl
@@ -8,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, computed_field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, Field, computed_field, field_validator, model_validator
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch import labels
@@ -225,6 +226,8 @@ async def test_corrections_come_from_a_table_and_reach_one(run, tmp_path):
 
     with engine.connect() as connection:
         assert connection.exec_driver_sql("SELECT tier, fixed FROM leads").all() == [("B", 0), ("A", 1)]
+    with pytest.raises(InputError, match="`corrections` is the output"):
+        await run(leads, output_schema=Fit, to=leads, corrections=Table(engine, "leads"))
     engine.dispose()
 
 
@@ -264,6 +267,7 @@ def test_a_label_is_read_as_people_type_it(schema, cell, value):
         ({"type": "integer"}, True),
         ({"type": "integer", "maximum": 5}, "6"),
         ({"type": "number"}, "nan"),
+        ({"type": "string", "format": "date"}, "1/2/2024"),
         ({"type": "boolean"}, "maybe"),
     ],
 )
@@ -313,3 +317,109 @@ async def test_corrections_that_cannot_be_read_say_how_to_save_them(run, tmp_pat
     formula = workbook(tmp_path / "fixes.xlsx", ["Company", "cargo_answer"], ["Company 0", "=A2"])
     with pytest.raises(InputError, match="B2"):
         await run(companies(1), corrections=formula)
+
+
+class Address(BaseModel):
+    zip_code: str | None = Field(None, serialization_alias="zipCode")
+
+
+class Renaming(BaseModel):
+    tier: Literal["A", "B"]
+    seats: int = Field(0, validation_alias=AliasChoices("seatCount", "seats"))
+    address: Address
+    thinking: str = Field(exclude=True)
+
+
+class Scaling(BaseModel):
+    tier: Literal["A", "B"]
+    revenue: int
+    since: date
+
+    @field_validator("revenue")
+    @classmethod
+    def in_units(cls, thousands):
+        return thousands * 1000
+
+    @computed_field
+    @property
+    def monthly(self) -> int:
+        return self.revenue // 12
+
+
+class Unions(BaseModel):
+    tier: Literal["A", "B"]
+    zip: int | str
+    name: str | None
+    flag: bool | str
+    size: int | str
+
+
+@pytest.mark.parametrize(
+    ("model", "said"),
+    [
+        (Renaming, {"seatCount": 10, "address": {"zip_code": "10115"}, "thinking": "Hm."}),
+        (Scaling, {"revenue": 24, "since": "2027-01-04"}),
+        (Unions, {"zip": "01234", "name": "NULL", "flag": "n", "size": 3}),
+    ],
+)
+@pytest.mark.parametrize("is_copy", [True, False], ids=["a copied row", "one field"])
+async def test_correcting_one_field_leaves_the_others_as_they_were(
+    run, cargo, tmp_path, model, said, is_copy
+):
+    cargo.configure(responder=lambda question: said | {"tier": "B"})
+    first = await run(companies(1), output_schema=model, to=tmp_path / "out.csv")
+    fix = (read_csv(tmp_path / "out.csv") if is_copy else companies(1))[0] | {"cargo_answer.tier": "A"}
+
+    result = await run(companies(1), output_schema=model, corrections=[fix])
+
+    [(_, instance)] = result.answers()
+    written = instance.model_dump(mode="json", by_alias=True, warnings=False)
+    assert answers(result) == [answers(first)[0] | {"tier": "A"}] == [written]
+
+
+async def test_a_cleared_cell_is_empty_and_a_failed_row_needs_only_its_required_fields(run, cargo, tmp_path):
+    class Contact(BaseModel):
+        email: str | None
+        tags: list[str]
+        note: str | None = None
+
+    said = {"email": "made@up.example", "tags": ["a"], "note": None}
+    cargo.configure(responder=lambda question: said if "0" in question.prompt else Answer(error="Down."))
+    work = {"output_schema": Contact, "max_failure_rate": 1}
+    await run(companies(3), to=tmp_path / "out.csv", **work)
+    cells = [("", ""), ("a@b.example", "[]"), ("", "[]")]
+    fixes = [
+        row | {"cargo_answer.email": email, "cargo_answer.tags": tags}
+        for row, (email, tags) in zip(read_csv(tmp_path / "out.csv"), cells, strict=True)
+    ]
+
+    result = await run(companies(3), corrections=fixes, **work)
+
+    empty = {"email": None, "tags": [], "note": None}
+    assert answers(result) == [empty, empty | {"email": "a@b.example"}, None]
+    assert "The correction at row 3 is not used" in next(result.rows("error"))["cargo_error"]
+
+
+async def test_an_unedited_copy_of_half_an_answer_is_no_correction(run, cargo, tmp_path):
+    cargo.configure(responder=lambda question: Answer(text="Dear", error="Cut off."))
+    first = await run(companies(1), to=(copy := tmp_path / "out.csv"), max_failure_rate=1)
+    assert answers(first) == ["Dear"]
+
+    assert (await run(companies(1), corrections=copy)).counts["error"] == 1
+
+
+@pytest.mark.parametrize(
+    "fix",
+    [
+        {"tier": "A", "seatz": 3},
+        {"cargo_answer": {"tier": "A", "seatz": 3}},
+        {"cargo_answer.tier": "A", "cargo_answer.seatz": 3},
+    ],
+)
+async def test_a_misspelt_field_is_named(run, fix):
+    notices = []
+    await run(
+        companies(1), Hooks(notice=notices.append), output_schema=Fit, corrections=[companies(1)[0] | fix]
+    )
+
+    assert notices == ["The schema has no field 'seatz', so corrections to that are ignored."]

@@ -1,5 +1,7 @@
 """A gate's labelled table, and the loop from an evaluation to a gate made of corrections."""
 
+import contextlib
+import itertools
 import json
 from pathlib import Path
 
@@ -8,6 +10,8 @@ from click.testing import CliRunner
 
 from cargo_prefect.agents import AgentSpec, apply_agent, plan_agent
 from cargo_prefect.api.errors import EvaluationError, GateError, InputError
+from cargo_prefect.batch.options import BatchRequest
+from cargo_prefect.batch.runner import run_batch
 from cargo_prefect.cli import main
 from cargo_prefect.emulator import Answer
 from cargo_prefect.loading import load_function
@@ -143,3 +147,30 @@ def test_a_responder_that_cannot_be_loaded_is_named(place):
     result = CliRunner().invoke(main, ["emulator", "--responder", place])
 
     assert (result.exit_code, place in result.output) == (2, True)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("edit", [{"seats": "3"}, {"rival": ""}, {"email": "new@b.example"}, {}])
+async def test_any_corrected_cell_of_a_chains_last_step_is_a_test(client, cargo, tmp_path, edit):
+    kinds = {"seats": "integer", "rival": ["string", "null"], "email": "string", "reason": "string"}
+    schema = {"properties": {name: {"type": kind} for name, kind in kinds.items()}, "required": [*kinds]}
+    reasons = (f"It is so, for reason {number}." for number in itertools.count())
+    said = {"seats": 10, "rival": "Acme", "email": "a@b.example"}
+    cargo.configure(responder=lambda question: said | {"reason": next(reasons)})
+    first = await run_batch(
+        client, BatchRequest("Sorter", labelled(1), prompt="{text}", job="a", output_schema=schema)
+    )
+    work = {"prompt": "Check {cargo_answer}", "output_schema": schema, "column_prefix": "check_"}
+    await run_batch(client, BatchRequest("Sorter", first, job="b", to=tmp_path / "out.csv", **work))
+    fixes = [
+        read_csv(tmp_path / "out.csv")[0] | {f"check_answer.{name}": cell for name, cell in edit.items()}
+    ]
+    gated, events = (
+        AgentSpec(name="Sorter", output_schema=schema, gate={"table": fixes, "prompt": work["prompt"]}),
+        [],
+    )
+
+    with pytest.raises(GateError) if edit else contextlib.nullcontext():
+        await apply_agent(client, gated, on_event=events.append)
+    assert cargo.ledger()[2].prompt == cargo.ledger()[1].prompt
+    assert any("Not compared, for holding sentences: 'check_answer.reason'" in str(each) for each in events)

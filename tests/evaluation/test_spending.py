@@ -8,8 +8,8 @@ import pytest
 
 from cargo_prefect.agents import AgentSpec, apply_agent
 from cargo_prefect.api import lock
-from cargo_prefect.api.errors import EvaluationError
-from cargo_prefect.batch.jobs import forget_job, show_job
+from cargo_prefect.api.errors import EvaluationError, InputError
+from cargo_prefect.batch.jobs import cancel_job, forget_job, show_job
 from cargo_prefect.batch.options import Budget, Hooks
 from cargo_prefect.emulator import Answer, Fault
 from tests.evaluation.helpers import SCHEMA, SOL, labelled
@@ -190,3 +190,47 @@ async def test_any_machine_can_show_and_forget_the_job(evaluate, client, cargo, 
 
     await forget_job(client, "eval", journal=tmp_path / "c.db")
     assert (await evaluate(4)).sent == 4
+
+
+async def test_a_job_between_two_candidates_can_be_cancelled_but_not_forgotten(
+    evaluate, client, cargo, model
+):
+    cargo.configure(indexing_delay=60)
+    run = asyncio.ensure_future(
+        evaluate(2, {"luna": {}, "new": {"knowledge": {"name": "a.md", "text": "New"}}})
+    )
+    await until(lambda: any("a." in each.path for each in cargo.requests("PUT content/objects/{path}")))
+    with pytest.raises(InputError, match="being evaluated"):
+        await forget_job(client, "eval")
+    cargo.advance(2)
+    await cancel_job(client, "eval")
+    cargo.advance(60)
+
+    with pytest.raises(EvaluationError, match="cancelled"):
+        await run
+    assert len(model.asked) == 2
+
+
+async def test_what_is_collected_after_a_stop_is_in_the_total(evaluate, cargo):
+    cargo.configure(latency=0.2, credits_per_answer=1)
+    cargo.inject(Fault("status", "GET ai/messages/{uuid}", status=401))
+    hooks = Hooks()
+    with pytest.raises(EvaluationError) as caught:
+        await evaluate(4, hooks=hooks)
+    assert caught.value.report.credits == cargo.spent() == 4
+
+    assert "Sent 0, 0 credits, after 4 credits earlier" in (await evaluate(4, hooks=hooks)).summary()
+
+
+async def test_equal_candidates_retry_a_failure_once(evaluate, cargo, model):
+    cargo.configure(responder=lambda q: Answer(error="Down.") if q.prompt == "Thing 0" else model(q))
+    await evaluate(3, {"a": {}, "b": {}}, retry_failed=True)
+
+    assert len(cargo.ledger()) == 3
+
+
+async def test_packs_that_were_far_from_full_are_pointed_out(evaluate):
+    for sample in (4, 8):
+        report = await evaluate(8, {"packed": {"pack": 8}}, sample=sample)
+
+    assert "packed had 4 rows in a message on average" in report.notes[0]

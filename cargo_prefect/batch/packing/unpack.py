@@ -19,7 +19,8 @@ def unpack(attempt: Attempt, outcomes: list[Outcome], judge: Judge, timeout_erro
         share = None if outcome.cost is None else outcome.cost / len(keys)
         each = outcome._replace(text=None, cost=share, pack=name, pack_size=len(keys))
         # A pack's sources and score are not those of any one row.
-        details = {name: value for name, value in (outcome.details or {}).items() if name == "seconds"}
+        seconds = (outcome.details or {}).get("seconds")
+        details = {} if seconds is None else {"seconds": seconds, "rows": len(keys)}
         if tokens := (outcome.details or {}).get("tokens"):
             details["tokens"] = round(tokens / len(keys))
         each = each._replace(details=details or None)
