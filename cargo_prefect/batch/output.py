@@ -153,7 +153,8 @@ class _NotOursError(Exception):
 
 def _answered_rows(output: Output, prefix: str) -> Iterator[Row]:
     try:
-        yield from (row for row in output.present_rows() if row.get(f"{prefix}status") == "success")
+        status = f"{prefix}status"
+        yield from (row for row in output.present_rows(status) if row.get(status) == "success")
     except InputError:
         raise _NotOursError from None
 

@@ -36,7 +36,7 @@ class BatchResult(BaseModel, Generic[AnswerT]):
             estimate or an earlier attempt. They count as `reused`, and are not in `sent`.
         earlier_credits: What those cost. It is not in `credits`.
         job_credits: What the job has cost over all of its runs.
-        unpriced: How many records `credits` leaves out, because Cargo did not say what they cost.
+        unpriced: How many records `credits` leaves out, because Cargo gave no cost, or they were left on it.
         asked: How many rows this flow run asked, in any of its tasks and attempts.
         new_failures: How many of those failed.
         stale: How many rows show an answer older than `max_age`, since no newer one could be had.

@@ -85,7 +85,7 @@ async def run_batch(
 async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str | None:
     """Give `result` its totals and rows. Returns why the run is no success, if it is not."""
     request, job = session.request, session.job
-    result.sent, result.unpriced = totals.sent, totals.spend.unpriced
+    result.sent, result.unpriced = totals.sent, totals.spend.unpriced + totals.left_open
     result.credits = round(totals.spend.spent, 9)
     result.earlier_sent, result.earlier_credits = totals.earlier_sent, totals.earlier_credits
     result.stopped, problem = totals.stop or (None, None)

@@ -148,6 +148,8 @@ class Session:
         if not totals.journal_failed:
             with contextlib.suppress(JournalError):
                 by_run = await self.journal.do(spending_by_run, self.job, scope)
+                own = (by_run[run].unpriced for run in self._runs & by_run.keys())
+                totals.left_open = max(0, sum(own) - totals.own_spend.unpriced)
                 # A call that repeats a finished one stands alone, as that has shown its own figures.
                 if by_run.keys() - self._runs and not self.hooks.refreshes_own:
                     prompts = await self.journal.do(count_paid, self.job, scope)

@@ -37,6 +37,8 @@ class Totals:
     own_spend: Spend = field(default_factory=Spend)
     by_run: defaultdict[str, Spend] = field(default_factory=lambda: defaultdict(Spend))
     """`own_spend`, by the run that sent."""
+    left_open: int = 0
+    """Its messages that are still on Cargo, so that their cost is not known."""
     earlier_sent: int = 0
     """Prompts that other calls of its scope have paid for, such as an estimate or an earlier attempt."""
     earlier_credits: float = 0.0

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from cargo_prefect.api.errors import InputError
@@ -60,10 +61,16 @@ class Output:
                     f"result has {count:,}. Write .csv, .jsonl or .parquet."
                 )
 
-    def present_rows(self) -> Iterator[dict[str, Any]]:
-        """The rows that writing would replace."""
-        if self._file.exists():
-            yield from (row for _, row in Source(self._location, quoted=True, sheet=write_xlsx.SHEET))
+    def present_rows(self, column: str) -> Iterator[dict[str, Any]]:
+        """The rows that writing would replace. If our sheet was renamed, it is the one that has `column`."""
+        if not self._file.exists():
+            return
+        records = iter(Source(self._location, quoted=True, sheet=write_xlsx.SHEET))
+        try:
+            first = list(islice(records, 1))
+        except InputError:
+            first, records = [], iter(Source(self._location, quoted=True, fields=[column]))
+        yield from (row for _, row in chain(first, records))
 
     def write(self, columns: Iterable[str | Column], rows: Rows, *, for_excel: bool = False) -> None:
         """Replace the file in one step, or leave it as it was. `rows` may be iterated twice.

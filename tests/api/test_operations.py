@@ -54,7 +54,8 @@ def test_every_operation_is_a_task_twice_over_and_is_tested_here():
             assert isinstance(task, Task)
             assert task.name == name
             if name not in ("start_batch", "wait_for_batch"):  # These do more than their methods.
-                assert task.description == inspect.getdoc(getattr(CargoClient, name))
+                lines = inspect.getdoc(getattr(CargoClient, name)).splitlines()
+                assert set(lines) < set(task.description.splitlines())
 
 
 def test_operations_run_in_a_real_flow(prefect_server, cargo_credentials):

@@ -4,6 +4,7 @@ import asyncio
 import csv
 import io
 
+import openpyxl
 import pytest
 from pydantic import BaseModel, Field, computed_field, create_model
 
@@ -227,3 +228,22 @@ async def test_a_field_that_cannot_be_closed_fails_at_the_first_record_and_is_na
 
     cargo.configure(quirks=Quirks.from_env(strict_schemas=False))
     assert (await run(companies(100), via=via, output_schema=loose)).counts["success"] == 99
+
+
+async def test_a_cancelled_run_counts_the_messages_whose_cost_it_never_read(stopped, cargo):
+    cargo.configure(latency=60)
+
+    async def is_cancelled(interrupted):
+        return len(cargo.ledger()) == 3
+
+    result = await stopped(companies(3), hooks=Hooks(is_cancelled=is_cancelled))
+    assert (result.credits, result.unpriced) == (0, 3)
+
+
+async def test_a_workbook_whose_sheet_was_renamed_keeps_its_answers_too(run, stopped, tmp_path):
+    await run(companies(3), to=(output := tmp_path / "out.xlsx"))
+    book = openpyxl.load_workbook(output)
+    book.active.title = "Monday"
+    book.save(output)
+
+    await stopped(companies(3), "was left as it was", to=output, job="new", max_credits=0)
