@@ -23,6 +23,7 @@ CargoError
 """
 
 from collections.abc import Iterable
+from datetime import datetime
 from difflib import get_close_matches
 from typing import Any
 
@@ -93,10 +94,19 @@ class ReplyError(CargoError):
         message: What went wrong.
         text: Whatever the agent had written.
         credits: What the message cost, or None if Cargo does not say.
+        created_at: When the agent began it, if that is known.
     """
 
-    def __init__(self, message: str, *, text: str = "", credits: float | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        text: str = "",
+        credits: float | None = None,
+        created_at: datetime | None = None,
+    ) -> None:
         super().__init__(message)
+        self.created_at = created_at
         self.text = text
         self.credits = credits
 

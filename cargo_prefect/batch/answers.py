@@ -113,12 +113,18 @@ class Policy:
     """Which stored answers a run keeps, and which it asks again."""
 
     def __init__(
-        self, request: BatchRequest, schema: OutputSchema | None, started_at: float, lasting_scope: str | None
+        self,
+        request: BatchRequest,
+        schema: OutputSchema | None,
+        started_at: float,
+        lasting_scope: str | None,
+        estimate_age: float = 0.0,
     ) -> None:
         self._lasting_scope = lasting_scope
         self._request = request
         self._schema = schema
         self.started_at = started_at
+        self._estimated_at = started_at - estimate_age
         self.retry_failed = request.retry_failed
         self.is_packed = request.packing is not None
 
@@ -171,6 +177,8 @@ class Policy:
             return True
         if answer.answered_at >= self.started_at:
             return False  # Once in a run is enough, however many rows or workers share the prompt.
+        if answer.answered_at >= self._estimated_at and answer.status != "refused":
+            return False
         if deciding.status == "unknown":
             return self._request.resend_unknown
         if deciding.status == "answered":

@@ -1,7 +1,8 @@
 """Rows that were written to an output and are read again, perhaps after a person has edited them."""
 
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from cargo_prefect.records import names
 from cargo_prefect.records.cells import Row, as_text, standard_spelling
@@ -11,9 +12,9 @@ WHOLE = ""
 """In place of a field's name, an answer that is text, or anything else that has no fields."""
 
 
-def identity(row: Row, columns: Iterable[str]) -> tuple[str, ...]:
+def identity(row: Row, columns: Iterable[str], spell: Callable[[Any], str] = as_text) -> tuple[str, ...]:
     """Some of a row's cells, spelt the same way before and after a trip through a spreadsheet."""
-    texts = (as_text(standard_spelling(unguarded(names.cell_in(row, name)))) for name in columns)
+    texts = (spell(standard_spelling(unguarded(names.cell_in(row, name)))) for name in columns)
     cells = (unicodedata.normalize("NFC", text).replace("\xa0", " ").strip() for text in texts)
     return tuple(cell.lower() if cell in ("TRUE", "FALSE", "True", "False") else cell for cell in cells)
 

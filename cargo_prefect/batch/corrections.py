@@ -4,6 +4,7 @@ They are read anew by each run and never enter the journal. So they hold for any
 a row shows the agent's answer again once its correction is removed.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -12,8 +13,8 @@ from difflib import get_close_matches
 from itertools import compress
 from typing import Any
 
-from cargo_prefect.api.base import JSON
 from cargo_prefect.api.errors import InputError, InvalidAnswerError, first_few
+from cargo_prefect.batch.answers import Answer, decode
 from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity
 from cargo_prefect.batch.intake import Intake, reading
 from cargo_prefect.batch.labels import TEXT, Field, is_blank
@@ -23,7 +24,7 @@ from cargo_prefect.batch.spool import Spool
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.written_form import WrittenForm
 from cargo_prefect.records import Prompt, Records, Source, Table, names
-from cargo_prefect.records.cells import Row
+from cargo_prefect.records.cells import Row, as_shown
 from cargo_prefect.records.storage import DataFile
 
 
@@ -58,16 +59,22 @@ class Corrections:
     unmatched: list[str] = field(default_factory=list)
     """The places of those that match no row."""
 
-    def answer(self, correction: Correction, answered: JSON | None = None) -> Any:
-        """The answer as an output shows it: a correction, laid over the fields that were `answered`.
+    def over(self, correction: Correction, paid: Answer | None) -> tuple[Any, str | None]:
+        """The answer as an output shows it, and the valid text that the correction is laid over, if any.
 
         Raises:
-            InvalidAnswerError: The schema refuses that.
+            InvalidAnswerError: The schema refuses it. A whole correction that was checked never raises.
         """
-        value = (
-            correction.fields[WHOLE] if WHOLE in correction.fields else (answered or {}) | correction.fields
-        )
-        return self.form.completed(value) if self.form else value
+        if WHOLE in correction.fields or not self.form:
+            value = correction.fields[WHOLE]
+            return self.form.completed(value, None) if self.form else value, None
+        if paid and correction.lacking:
+            text, answered = self.form.mended(decode(paid.text) or "", correction.fields)
+            return self.form.completed(answered | correction.fields, text), text
+        with contextlib.suppress(InvalidAnswerError):  # What the output does not show may contradict it.
+            basis = decode(paid.text) if paid else None
+            return self.form.completed(correction.fields, basis), basis
+        return self.form.completed(correction.fields, None), None
 
     def still_to_ask(self, intake: Intake) -> Intake:
         """The input without the rows whose whole answer is corrected, which it counts as skipped."""
@@ -109,7 +116,7 @@ def read_corrections(
     empty = []
     for place, row in rows:
         if correction := reader.read(place, row):
-            _add(by_cells, identity(row, columns), correction)
+            _add(by_cells, identity(row, columns, as_shown), correction)
         else:
             empty.append(place)
     unmatched = _match(by_cells, columns, intake, corrections.by_prompt)
@@ -186,7 +193,7 @@ class _Reader:
         """Raise if the schema, or its model's own validators, refuse a correction."""
         try:
             if not correction.lacking:
-                self._corrections.answer(correction)
+                self._corrections.over(correction, None)
             elif form := self._corrections.form:
                 form.check_fields(correction.fields)
         except InvalidAnswerError as error:
@@ -205,9 +212,12 @@ def _read_table(records: Records, fields: Iterable[str]) -> tuple[Source, list[t
         if not rows:
             source.refuse_if_blank()
     except InputError as error:
-        names_option = re.search(r"\b(encoding|sheet|quoted)[=`]", str(error))
-        hint = " That option is only for the input, so save them as UTF-8 CSV, or as a workbook of one sheet."
-        raise InputError(f"In the corrections: {error}{hint if names_option else ''}") from None
+        # Advice to set an option would mislead, since those are only for the input.
+        sentences = re.split(r"(?<=\.) (?=[A-Z])", str(error))
+        facts = [each for each in sentences if not re.search(r"\b(encoding|sheet|quoted)[=`]", each)]
+        if facts != sentences:
+            facts = [*(facts or sentences), "Please save them as UTF-8 CSV, or as a workbook of one sheet."]
+        raise InputError(f"In the corrections: {' '.join(facts)}") from None
     return source, rows
 
 
@@ -241,15 +251,22 @@ def _match(
     by_prompt: dict[str, Correction],
 ) -> list[str]:
     """Fill in `by_prompt`. Returns the places of the corrections that match no row."""
-    unmatched = dict(by_cells)
+    matched: dict[tuple[str, ...], tuple[str, ...]] = {}
     for (_, texts, rows), skipped in zip(intake.pages(), intake.skipped, strict=True):
-        for text, row in zip(texts, rows, strict=True):
-            if correction := by_cells.get(cells := identity(row, columns)):
-                _add(by_prompt, text, correction)
-                unmatched.pop(cells, None)
-        for _, row, _ in skipped:
-            unmatched.pop(identity(row, columns), None)
-    return [correction.place for correction in unmatched.values()]
+        for text, row in [*zip(texts, rows, strict=True), *((None, row) for _, row, _ in skipped)]:
+            # An output holds a sheet's number without its format, and a person may type either.
+            shown = identity(row, columns, as_shown)
+            for cells in {shown, identity(row, columns)} if intake.is_from_excel else (shown,):
+                if not (correction := by_cells.get(cells)):
+                    continue
+                if matched.setdefault(cells, shown) != shown:
+                    raise InputError(
+                        f"The correction at {correction.place} matches rows that differ only in a number's "
+                        "format, as $5 and ¥5 do. Type that cell as the sheet shows it."
+                    )
+                if text is not None:
+                    _add(by_prompt, text, correction)
+    return [correction.place for cells, correction in by_cells.items() if cells not in matched]
 
 
 def _add(corrections: dict[Any, Correction], key: Any, new: Correction) -> None:

@@ -84,8 +84,8 @@ class Definition(BaseModel, frozen=True):
     """Newest first."""
     unverified_before: float | None = None
     """The job had answers before this time, under a prompt that is only assumed to have been `current`."""
-    schema_changed_at: float | None = None
-    """When the job last took a new schema and kept its answers."""
+    unjudged_before: float | None = None
+    """Its answers from before this time do not say whether they were invalid when they arrived."""
 
     @property
     def reuses(self) -> bool:

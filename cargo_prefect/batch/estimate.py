@@ -178,7 +178,8 @@ def _project(session: Session, totals: Totals, new: int, size: int, *, own_key: 
     """The estimate for rows that go as the sample went, `size` in each message."""
     spend, latencies, request = totals.own_spend, totals.latencies, session.request
     sampled = totals.sent - totals.unused
-    left, priced = max(0, new - sampled), sampled - spend.unpriced * size
+    # By the rows that were answered, since failures may be free, and the rest may not fail.
+    left, priced = max(0, new - sampled), min(sampled - spend.unpriced * size, spend.priced * size)
     price = spend.spent / priced if priced > 0 and spend.priced and not own_key else None
     rounds = max(1, left / size / request.concurrency_on(request.via))
     return Estimate(

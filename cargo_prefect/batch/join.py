@@ -31,18 +31,18 @@ def join_answers(
     policy: Policy,
     scopes: set[str],
     totals: Totals,
-    schema_changed_at: float,
+    unjudged_before: float,
 ) -> int:
     """Fill in `result` and its `rows` from the journal. Failures of `scopes` count as new.
 
     Args:
-        schema_changed_at: An invalid answer from before then may have been valid, and reported as such.
+        unjudged_before: As in `Definition`.
 
     Returns:
         How many of the rows' answers this call paid for.
     """
     join = _Join(
-        result, policy, corrections, scopes, answers.job.open_keys(), set(totals.tried), schema_changed_at
+        result, policy, corrections, scopes, answers.job.open_keys(), set(totals.tried), unjudged_before
     )
     step, keeps_texts = rows.layout.steps[-1], bool(rows.schema and rows.schema.model)
     status_column, answer_column, error_column = step.status, step.answer, step.error
@@ -55,7 +55,7 @@ def join_answers(
                 row.pop(column, None)
         for key, prompt, row in zip(keys, prompts, page, strict=True):
             newest = stored.get(key)
-            status, value, error, paid, is_corrected = join.outcome(key, newest, correction_of(prompt))
+            status, value, error, paid, is_corrected, basis = join.outcome(key, newest, correction_of(prompt))
             row[status_column], row[answer_column], row[error_column] = status, value, error
             credits, row[chat_column] = (paid.credits, paid.chat) if paid else (None, None)
             if newest and (newest.older or newest.is_unused):
@@ -68,7 +68,7 @@ def join_answers(
             if isinstance(value, dict):
                 step.note_fields(value)
             if keeps_texts:
-                texts.append(decode(paid.text) if paid and status == "success" and not is_corrected else None)
+                texts.append(basis if is_corrected else decode(paid.text) if paid else None)
         for place, row, reason in skipped:
             page.insert(
                 place, row | dict.fromkeys(step.added) | {status_column: "skipped", error_column: reason}
@@ -96,7 +96,7 @@ class _Join:
     still_open: set[bytes]
     tried: set[bytes]
     """The rows that this call paid for only as trials, until each is met with an answer."""
-    schema_changed_at: float
+    unjudged_before: float
     served: int = 0
     causes: Counter[str] = field(default_factory=Counter)
     asked_again: dict[bytes, int] = field(default_factory=dict)
@@ -107,7 +107,11 @@ class _Join:
             best = newest and policy.best(newest)
             if not _is_copied_failure(correction, best):
                 result.counts["success"] += 1
-                return self._corrected(correction, _Shown("success", paid=best))
+                result.corrected += 1
+                value, text = self.corrections.over(
+                    correction, best if best and policy.is_valid(best) else None
+                )
+                return _Shown("success", value, None, best, True, text)
             correction = None
         shown = latest = _read(newest, is_open, policy)
         if latest.status != "success" and newest and (kept := _fall_back(newest, latest, policy)):
@@ -120,14 +124,14 @@ class _Join:
             before, shown = shown, self._corrected(correction, shown)
             is_spoilt = before.status == "success" != shown.status
             latest = shown if before is latest or is_spoilt else latest
-        status, _, error, paid, _ = shown
+        status, error, paid = shown.status, shown.error, shown.paid
         result.counts[status] += 1
         is_amiss = status != "success" or error is not None
         if is_spoilt or (is_amiss if is_open else newest and newest.scope in self.scopes):
             result.asked += latest.status != "not_sent"
             result.new_failures += latest.status in FAILURES
-        elif status == "invalid" and newest and newest.answered_at < self.schema_changed_at:
-            result._unfit_reuses += 1
+        elif status == "invalid" and paid and paid.error is None:  # It was valid when it arrived.
+            result._no_longer_valid += paid.answered_at >= self.unjudged_before
         if paid is not None and paid.status != "refused":
             self.served += 1
             self.tried.discard(key)
@@ -136,21 +140,19 @@ class _Join:
         return shown
 
     def _corrected(self, correction: Correction, shown: "_Shown") -> "_Shown":
-        """An outcome with a correction in place of its answer, or of some of its fields."""
-        corrections, is_valid = self.corrections, shown.status == "success"
-        try:
-            answered = shown.value if is_valid else None
-            if shown.status == "invalid" and corrections.form:
-                answered = corrections.form.mended(shown.value, correction.fields)
-            value = corrections.answer(correction, answered) if is_valid or answered else None
-        except InvalidAnswerError as problem:
-            error = f"The correction at {correction.place} does not fit the rest of its answer. {problem}"
-            return shown._replace(status="invalid", value=shown.paid and decode(shown.paid.text), error=error)
-        if not (is_valid or answered):
+        """An outcome with a correction in place of some of its fields."""
+        if not (shown.paid and shown.status in ("success", "invalid")):
             waits = f"The correction at {correction.place} is not used, as it leaves fields to the agent."
             return shown._replace(error=f"{shown.error or ''} {waits}".lstrip())
+        try:
+            value, basis = self.corrections.over(correction, shown.paid)
+        except InvalidAnswerError as problem:
+            error = f"The correction at {correction.place} does not fit the rest of its answer. {problem}"
+            return shown._replace(status="invalid", value=decode(shown.paid.text), error=error)
         self.result.corrected += 1
-        return _Shown("success", value, shown.error if is_valid else None, shown.paid, is_corrected=True)
+        return _Shown(
+            "success", value, shown.error if shown.status == "success" else None, shown.paid, True, basis
+        )
 
     def credits_with_unused(self, newest: Answer, paid: Answer | None) -> float | None:
         """What a row's outcome cost, with its shares of the packs that gave it none."""
@@ -171,6 +173,8 @@ class _Shown(NamedTuple):
     error: str | None = None
     paid: Answer | None = None
     is_corrected: bool = False
+    basis: str | None = None
+    """If it is, the valid answer that the correction is laid over, if there is one."""
 
 
 def _is_copied_failure(correction: Correction, outcome: Answer | None) -> bool:

@@ -14,8 +14,8 @@ import jsonschema_rs
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.chat.schema_parts import branches_of, choices_of, fields_of, parts_of
-from cargo_prefect.records.cells import as_json, as_text, standard_spelling
-from cargo_prefect.records.sheet_cells import Unusable
+from cargo_prefect.records.cells import as_json, as_shown, as_text, standard_spelling
+from cargo_prefect.records.sheet_cells import Formatted, Unusable
 from cargo_prefect.records.write_text import unguarded
 
 TEXT: JSON = {"type": "string"}
@@ -111,7 +111,7 @@ class Field:
         if folded[:1] in ("[", "{"):
             with contextlib.suppress(ValueError, RecursionError):
                 yield from self._container_readings(json.loads(text))
-        yield text
+        yield as_shown(cell) if isinstance(cell, Formatted) else text
         yield from _if_only([word for word in self._words if _as_words(word) == _as_words(text)])
         if self._items and self._items.is_choice:
             yield from self._container_readings([part for part in re.split("[,;]", text) if part.strip()])

@@ -279,6 +279,8 @@ class Hooks:
     """Its argument says that the run has just been interrupted, so a remembered answer will not do."""
     paid: Callable[[Mapping[str, Paid]], None] = lambda spending: None
     """Told, however the call ends, what each of the scope's runs has paid on the job."""
+    estimated_at: float | None = None
+    """When an estimate for this call began, by `time.monotonic`. What that has retried is not retried."""
     refreshes_own: bool = False
     """Whether `max_age` applies to this scope's own answers, as when a flow runs one job in a loop."""
 

@@ -98,7 +98,7 @@ class BatchResult(BaseModel, Generic[AnswerT]):
 
     _rows: ResultRows | None = PrivateAttr(None)
     _unsent_refreshes: int = PrivateAttr(0)
-    _unfit_reuses: int = PrivateAttr(0)
+    _no_longer_valid: int = PrivateAttr(0)
 
     if not TYPE_CHECKING:
 

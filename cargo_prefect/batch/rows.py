@@ -22,7 +22,7 @@ class ResultRows:
     """The file or table that the chain began with, or else nothing."""
     pages: Spool[list[Row]] = field(default_factory=Spool)
     texts: Spool[list[str | None]] = field(default_factory=Spool)
-    """Where the schema is a model, each answer as the agent wrote it, unless it is corrected."""
+    """Where the schema is a model, each answer as the agent wrote it, if it did."""
     is_from_excel: bool = False
     """Whether a CSV output needs a byte-order mark."""
 
@@ -48,7 +48,12 @@ class ResultRows:
         )
         form = WrittenForm(schema)
         return (
-            (row, form.instance(row[step.answer]) if text is None else schema.parse(text))
+            (
+                row,
+                form.instance(row[step.answer], text)
+                if row.get(step.corrected or "")
+                else schema.parse(text or ""),
+            )
             for row, text in pairs
             if row[step.status] == "success"
         )

@@ -107,7 +107,7 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
             session.policy,
             scopes,
             totals,
-            (session.definition.schema_changed_at if session.definition else None) or 0.0,
+            (session.definition.unjudged_before if session.definition else None) or 0.0,
         )
         if planner := session.planner:
             result.pack_size = (await session.journal.do(planner.packer)).size
@@ -130,10 +130,10 @@ async def _fill_in(result: BatchResult, session: Session, totals: Totals) -> str
             f"max_failure_rate={request.max_failure_rate:g}.{totals.commonest_cause()} "
             f"{result.about_failures()}"
         )
-    if problem is None and result._unfit_reuses > request.max_failure_rate * result.total:
+    if problem is None and result._no_longer_valid > request.max_failure_rate * result.total:
         return (
-            f"{result._unfit_reuses:,} rows have a reused answer that does not fit the new schema, which is "
-            f"past max_failure_rate={request.max_failure_rate:g}. Make its new fields optional, or set "
-            "retry_failed to pay for those rows again."
+            f"{result._no_longer_valid:,} rows have an answer that no longer fits the schema, which is "
+            f"past max_failure_rate={request.max_failure_rate:g}. Loosen the schema or its validators, or "
+            "set retry_failed to pay for those rows again."
         )
     return problem

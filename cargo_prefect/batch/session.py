@@ -350,7 +350,9 @@ async def open_session(
         raise InputError(f"`pack` cannot be used: {reason}")
     async with open_journal(request.journal) as journal:
         job = await journal.do(Job.open, journal.database, agent.workspace_uuid, request.job)
-        policy = Policy(request, schema, await journal.do(job.now), hooks.lasting_scope)
+        now = await journal.do(job.now)
+        estimate_age = 0.0 if hooks.estimated_at is None else time.monotonic() - hooks.estimated_at
+        policy = Policy(request, schema, now, hooks.lasting_scope, estimate_age)
         recovery = Recovery(client, journal, job, request.job, request.settle, hooks.notice)
         cancellations = Cancellations(client, recovery.names, variant.began_at if variant else None)
         await recovery.look()

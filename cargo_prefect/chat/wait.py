@@ -171,7 +171,7 @@ async def wait_for_reply(
     if message.status == "error" and (schema := schema or OutputSchema.of_output(message.output)):
         reply.error = schema.explain(reply.error)
     kind = ReplyError if failure_of(message) else InvalidAnswerError
-    raise kind(f"{who}: {reply.error}", text=reply.text, credits=reply.credits)
+    raise kind(f"{who}: {reply.error}", text=reply.text, credits=reply.credits, created_at=reply.created_at)
 
 
 async def cancel_reply(client: CargoClient, handle: MessageHandle, *, timeout: float = 20.0) -> None:

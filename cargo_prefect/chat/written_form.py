@@ -42,33 +42,40 @@ class WrittenForm:
             {"properties": asked}
         )
 
-    def completed(self, value: Any) -> Any:
-        """A written answer with its defaults and computed fields. It may raise InvalidAnswerError."""
+    def completed(self, value: Any, answered: str | None) -> Any:
+        """A written answer with its defaults and computed fields. The arguments are those of `instance`."""
         if not self._schema.model:
             self._schema.parse(json.dumps(value))
             return value
         if not self.fields:
             return self._schema.parse_to_json(json.dumps(value))
-        given = {name: part for name, part in value.items() if name in self.fields}
-        return (_dump(self.instance(given)) or value) | given
+        return (_dump(self.instance(value, answered)) or value) | self._given(value)
 
-    def instance(self, value: Any) -> Any:
-        """The model's instance that is written as `value`."""
+    def instance(self, value: Any, answered: str | None) -> Any:
+        """The model's instance that is written as `value`. It may raise InvalidAnswerError.
+
+        Args:
+            answered: A valid answer that `value` is an edit of. Its unedited fields are read from this.
+        """
         assert self._schema.model
         if not self.fields:
             return self._schema.parse(json.dumps(value))
-        given = {name: part for name, part in value.items() if name in self.fields}
+        edits, said, unedited = self._given(value), {}, self._schema.model.model_construct()
+        if answered is not None:
+            said, unedited = self._json_in(answered), self._schema.parse(answered)
+            before = _dump(unedited)
+            cleared = self._as_asked(dict.fromkeys(self.fields.keys() - edits))
+            said = {name: part for name, part in said.items() if name not in cleared}
+            edits = {name: part for name, part in edits.items() if before.get(name) != part}
         try:
-            validated = self._schema.parse(json.dumps(self._as_asked(given)))
-            if (written := _dump(validated)) == written | given:
+            validated = self._schema.parse(json.dumps(said | self._as_asked(edits)))
+            if (written := _dump(validated)) == written | edits:
                 return validated
         except InvalidAnswerError:
             if self._reads_what_it_writes:
                 raise
-        declared = ((self._declared[name], part) for name, part in given.items())
-        instance = self._schema.model.model_construct()
-        vars(instance).update({name: _typed(field, part) for (name, field), part in declared})
-        return instance
+        declared = ((self._declared[name], part) for name, part in edits.items())
+        return unedited.model_copy(update={name: _typed(field, part) for (name, field), part in declared})
 
     def check_fields(self, fields: JSON) -> None:
         """Raise InvalidAnswerError if a model refuses one of an answer's fields, whatever the others are."""
@@ -83,13 +90,19 @@ class WrittenForm:
         except Exception:  # A validator of the whole model may need the other fields.
             return
 
-    def mended(self, text: str, fields: JSON) -> JSON:
-        """The written form of an invalid answer with some fields replaced. Raises if it is still invalid."""
+    def mended(self, text: str, fields: JSON) -> tuple[str, JSON]:
+        """An answer and its written form, with `fields` put in if it is invalid. Raises if it still is."""
+        with contextlib.suppress(InvalidAnswerError):
+            return text, self._schema.parse_to_json(text)
         with contextlib.suppress(ValueError, TypeError):
-            said = from_json(only_json_value(text, self._schema.json.get("properties", ())))
-            text = json.dumps(said | self._as_asked(fields))
-        written: JSON = self._schema.parse_to_json(text)
-        return written
+            text = json.dumps(self._json_in(text) | self._as_asked(fields))
+        return text, self._schema.parse_to_json(text)
+
+    def _json_in(self, text: str) -> Any:
+        return from_json(only_json_value(text, self._schema.json.get("properties", ())))
+
+    def _given(self, value: JSON) -> JSON:
+        return {name: part for name, part in value.items() if name in self.fields}
 
     def _as_asked(self, fields: JSON) -> JSON:
         return {self._asked_names[name]: part for name, part in fields.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
@@ -33,6 +34,8 @@ R = TypeVar("R")
 
 # The root run, attempt and job of each call that has succeeded. Another like it is no retry.
 _finished_calls: set[tuple[str, int, str]] = set()
+# By the same key, when an estimate began that has asked failed rows again, until its run begins.
+_retrying_estimates: dict[tuple[str, int, str], float] = {}
 
 
 @dataclass(repr=False)
@@ -74,10 +77,15 @@ async def _run_batch(client: CargoClient, request: BatchRequest[AnswerT]) -> Bat
     ```python
     run_batch(cargo, "Scorer", "accounts.csv", prompt="Score {Company}", job="scores", to="scored.csv")
     ```
+
+    Raises:
+        InputError: Something is wrong with the input, or the prompt or agent has changed. No row was sent.
+        BatchError: The run stopped early, or too many rows failed. It has the `result` so far.
     """
     async with within_run(client, request, request.concurrency_limit) as (hooks, report):
         call = hooks.scope, flow_run.run_count, request.job
         hooks.progress, hooks.refreshes_own = report.progress, call in _finished_calls
+        hooks.estimated_at = None if request.dry_run else _retrying_estimates.pop(call, None)
         result = await runner.run_batch(client, request, hooks)
     if not request.dry_run:
         _finished_calls.add(call)
@@ -93,6 +101,9 @@ async def _estimate_batch(client: CargoClient, request: _EstimateRequest) -> Est
     ```
     """
     async with within_run(client, request, request.concurrency_limit) as (hooks, report):
+        if request.retry_failed or request.resend_unknown:
+            call = hooks.scope, flow_run.run_count, request.job
+            hooks.estimated_at = _retrying_estimates.setdefault(call, time.monotonic())
         estimate = await estimates.estimate_batch(client, request, request.sample, hooks)
     report.estimated(estimate)
     return estimate

@@ -21,7 +21,7 @@ from pydantic import BaseModel
 
 from cargo_prefect.agents.spec_file import read_yaml
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import BatchError, InputError
+from cargo_prefect.api.errors import BatchError, GateError, InputError
 from cargo_prefect.batch.caller import WaitingCaller, use_running_loop
 from cargo_prefect.credentials import CargoCredentials
 from cargo_prefect.docstrings import ReadableSignature, with_args
@@ -169,6 +169,8 @@ def _task(run: Any, like: Callable[..., Any], signature: inspect.Signature) -> A
 def _is_worth_retrying(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
     """Whether a retry could end differently. Wrong input, a cap and a cancelled job all need a person."""
     error: object = state.data
+    if isinstance(error, GateError):  # Asking until it passes would be no test.
+        return False
     if isinstance(error, BatchError) and error.result:
         return error.result.stopped not in ("cap", "cancelled")
     while isinstance(error, InputError):  # One that stands for another, such as a database's, may pass.

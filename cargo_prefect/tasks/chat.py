@@ -127,10 +127,10 @@ async def wait_for_reply(
         except CargoError as error:
             if isinstance(error, ReplyError) and not isinstance(error, ReplyTimeoutError):
                 scope.untrack(name)
-            await _report(handle, error, getattr(error, "credits", None))
+            await _report(client, handle, error)
             raise
         scope.untrack(name)
-    await _report(handle, reply, 0.0 if await predates_flow_run(client, reply.created_at) else reply.credits)
+    await _report(client, handle, reply)
     return reply
 
 
@@ -181,7 +181,10 @@ async def ask(
     return await wait_for_reply(client, handle, timeout=timeout, output_schema=output_schema)
 
 
-async def _report(handle: MessageHandle, outcome: Reply | CargoError, credits: float | None) -> None:
+async def _report(client: CargoClient, handle: MessageHandle, outcome: Reply | CargoError) -> None:
+    credits, created_at = (getattr(outcome, name, None) for name in ("credits", "created_at"))
+    if created_at and await predates_flow_run(client, created_at):
+        credits = 0.0
     tally_for(handle).add(handle, outcome, credits)
     await _add_payment(handle, credits)
 

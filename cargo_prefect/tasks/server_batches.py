@@ -1,5 +1,6 @@
 """The tasks that start and await a server batch of any action."""
 
+import contextlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,11 +8,12 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel, to_snake
 
-from cargo_prefect.api.batches import Batch
+from cargo_prefect.api.batches import RECORD_FEE, Batch
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import CargoError
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.batch.options import check_number
-from cargo_prefect.batch.routes.batch_results import recent_batches
+from cargo_prefect.batch.routes.batch_results import recent_batches, total_leaves_out_fee
 from cargo_prefect.chat.wait import read_acknowledged
 from cargo_prefect.tasks.once import CallRecovery, TaskCall
 from cargo_prefect.tasks.payments import add_payments, payment, predates_flow_run
@@ -96,8 +98,18 @@ async def wait_for_batch(client: CargoClient, uuid: str, *, timeout: float = 360
         batch = await scope.unless_stopped(client.wait_for_batch(uuid, timeout=timeout))
         scope.untrack(name)
     if not await predates_flow_run(client, batch.created_at):
-        await add_payments({uuid: payment(_BATCHES, batch.credits_used_count, batch.runs_count)})
+        await add_payments({uuid: payment(_BATCHES, await _cost(client, batch), batch.runs_count)})
     return batch
+
+
+async def _cost(client: CargoClient, batch: Batch) -> float | None:
+    """A batch's total, with the fee for its records unless its runs show that the total has it."""
+    if not batch.credits_used_count:
+        return batch.credits_used_count
+    has_fee = False
+    with contextlib.suppress(CargoError):  # The batch has ended, whatever becomes of this.
+        has_fee = await total_leaves_out_fee(client, batch) is False
+    return batch.credits_used_count + (0 if has_fee else RECORD_FEE * batch.runs_count)
 
 
 def _track(scope: TaskScope, uuid: str) -> str:

@@ -9,7 +9,15 @@ import pytest
 import sqlalchemy as sa
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import AliasChoices, BaseModel, Field, computed_field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    Field,
+    computed_field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch import labels
@@ -346,6 +354,21 @@ class Scaling(BaseModel):
         return self.revenue // 12
 
 
+class Derived(BaseModel):
+    tier: Literal["A", "B"]
+    score: float
+    code: int = Field(exclude=True)
+
+    @field_serializer("score")
+    def in_percent(self, score) -> float:
+        return score * 100
+
+    @computed_field
+    @property
+    def label(self) -> str:
+        return f"{self.code} is {'hot' if self.score > 0.7 else 'cold'}"
+
+
 class Unions(BaseModel):
     tier: Literal["A", "B"]
     zip: int | str
@@ -359,6 +382,7 @@ class Unions(BaseModel):
     [
         (Renaming, {"seatCount": 10, "address": {"zip_code": "10115"}, "thinking": "Hm."}),
         (Scaling, {"revenue": 24, "since": "2027-01-04"}),
+        (Derived, {"score": 0.5, "code": 7}),
         (Unions, {"zip": "01234", "name": "NULL", "flag": "n", "size": 3}),
     ],
 )
@@ -423,3 +447,13 @@ async def test_a_misspelt_field_is_named(run, fix):
     )
 
     assert notices == ["The schema has no field 'seatz', so corrections to that are ignored."]
+
+
+async def test_a_sheets_number_is_matched_and_taken_as_it_is_shown(run, tmp_path):
+    formats = [("A2", '"$"0'), ("A3", '"¥"0')]
+    prices = workbook(tmp_path / "in.xlsx", ["Price"], [5], [5], formats=formats)
+    fixes = workbook(tmp_path / "fixes.xlsx", ["Price", "answer"], ["$5", 0.15], formats=[("B2", "0%")])
+
+    assert answers(await run(prices, prompt="{Price}", corrections=fixes)) == ["15%", "From the agent"]
+    with pytest.raises(InputError, match="differ only in a number's format"):
+        await run(prices, prompt="{Price}", corrections=[{"Price": 5, "answer": "Cheap"}])

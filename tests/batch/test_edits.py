@@ -9,7 +9,7 @@ from collections import Counter
 
 import pandas as pd
 import pytest
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, create_model, field_validator
 
 from cargo_prefect.agents import AgentSpec, apply_agent
 from cargo_prefect.api.errors import AgentChangedError, BatchError, PromptChangedError
@@ -184,7 +184,7 @@ async def test_reused_answers_are_judged_by_the_new_schema_and_retry_failed_is_n
     with pytest.raises(PromptChangedError):
         await night(companies(3), output_schema=Stricter, retry_failed=True)
     for choice in ({"on_prompt_change": "reuse"}, {}):
-        with pytest.raises(BatchError, match="3 rows have a reused answer that does not fit") as caught:
+        with pytest.raises(BatchError, match="3 rows have an answer that no longer fits") as caught:
             await night(companies(3), output_schema=Stricter, **choice)
         assert (caught.value.result.sent, caught.value.result.counts["invalid"]) == (0, 3)
 
@@ -200,9 +200,28 @@ async def test_a_run_is_not_green_when_the_agents_new_schema_voids_its_reused_an
         if fields == ["score"]:
             await night(companies(3))
 
-    with pytest.raises(BatchError, match="does not fit the new schema"):
+    with pytest.raises(BatchError, match="no longer fits"):
         await night(companies(3), on_agent_change="reuse")
     assert (await night(companies(40), max_failure_rate=0.1)).counts["invalid"] == 3
+
+
+async def test_a_new_validator_is_noticed_and_an_old_failure_is_not_blamed_on_it(night, cargo):
+    class Lenient(BaseModel):
+        score: int
+
+    class Wary(Lenient):
+        @field_validator("score")
+        @classmethod
+        def is_small(cls, score):
+            assert score < 5
+            return score
+
+    cargo.configure(responder=lambda question: "Junk" if "0" in question.prompt else {"score": 7})
+    await night(companies(3), output_schema=Lenient, max_failure_rate=1)
+    with pytest.raises(BatchError, match="2 rows have an answer that no longer fits"):
+        await night(companies(3), output_schema=Wary)
+    wider = create_model("Wider", __base__=Lenient, note=(str | None, None))
+    assert (await night(companies(3), output_schema=wider, on_prompt_change="reuse")).failed == 1
 
 
 async def test_failures_are_not_at_stake_so_a_mended_prompt_asks_them(night, cargo):

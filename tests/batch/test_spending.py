@@ -232,3 +232,11 @@ async def test_dear_answers_that_are_also_slow_do_not_carry_a_run_past_its_cap(s
     await stopped(companies(1000), "spending cap", max_credits=6, concurrency=128)
 
     assert 5 <= cargo.spent() <= 6 * 1.15
+
+
+async def test_free_failures_in_a_sample_do_not_lower_the_estimate(client, cargo):
+    answers = iter([Answer(error="Overloaded.", credits=0)] * 8)
+    cargo.configure(responder=lambda question: next(answers, Answer(credits=1)))
+    request = BatchRequest("Scorer", companies(30), prompt="Score {Company}", job="scores")
+
+    assert (await estimate_batch(client, request, 10)).credits == 20

@@ -11,7 +11,7 @@ from cargo_prefect.agents import AgentSpec
 from cargo_prefect.api.errors import EvaluationError, InputError
 from cargo_prefect.batch.options import BatchRequest
 from cargo_prefect.batch.runner import run_batch
-from cargo_prefect.emulator import Answer
+from cargo_prefect.emulator import Answer, Quirks
 from cargo_prefect.evaluation.report import EvaluationReport
 from tests.evaluation.helpers import SCHEMA, SOL, labelled
 from tests.support import WRITE_ACTION, read_csv
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.anyio
 async def test_each_candidate_is_scored_and_priced_and_the_cheapest_good_one_is_best(
     evaluate, cargo, tmp_path
 ):
+    cargo.configure(quirks=Quirks())  # Such short rows gain from packs only where tokens are rounded up.
     careful = {"system_prompt": "Be careful."}
     candidates = {"sol": SOL, "luna": {}, "careful": careful, "packed": careful | {"pack": 12}}
     report = await evaluate(24, candidates, wrong_to=tmp_path / "wrong.csv")

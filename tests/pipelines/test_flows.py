@@ -6,8 +6,10 @@ import html
 import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import yaml
 from prefect import flow
 from prefect.client.orchestration import PrefectClient
 from prefect.flow_runs import resume_flow_run
@@ -194,13 +196,16 @@ def test_a_packed_classification_shows_its_audit_on_the_runs_page(cargo, cargo_e
         answer = default_answer(question.prompt, question.schema)
         return answer | {"urgency": "high" if question.pack_size > 1 and "77" in question.prompt else "low"}
 
-    cargo_emulator.configure(responder=after_the_gate(responder))
+    cargo_emulator.configure(responder=responder)
     leads = write_leads(tmp_path / "leads.csv", range(1000))
-    state = classify(leads, str(tmp_path), pack=10, return_state=True)
+    # With no knowledge, whose random uuid would give the audit another sample each time.
+    spec = yaml.safe_load(Path("blocks/agents/classifier.yaml").read_text()) | {"knowledge": [], "gate": None}
+    (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
+    state = classify(leads, str(tmp_path), str(tmp_path / "spec.yaml"), pack=10, return_state=True)
 
     result, shown = state.result(), artifacts(state.state_details.flow_run_id)
     assert (result.counts["success"], result.audit.passed) == (1000, True)
-    assert len(cargo_emulator.ledger()) < 375
+    assert len(cargo_emulator.ledger()) < 350
     assert "in packs of 10; if their audit fails" in shown["estimate"]["description"]
     for fact in (
         "Passed 10",
@@ -261,7 +266,9 @@ def test_a_monitors_page_has_findings_as_rows_and_credits_and_names_the_rest(mon
     assert "4 more in" in shown["heartbeat"]["data"]
     assert "{" not in shown["heartbeat"]["data"]
     for topic in ("heartbeat", "credits"):
-        assert f" {cargo_emulator.spent():g} credits" in shown[topic]["description"]
+        hidden = cargo_emulator.quirks.null_usage
+        paid = "14 messages of unknown cost" if hidden else f" {cargo_emulator.spent():g} credits"
+        assert paid in shown[topic]["description"].replace("<br>", "")
 
 
 @pytest.mark.parametrize("refuses", ["a window over 14 days", "every look-up"])

@@ -49,13 +49,14 @@ def test_every_task_that_pays_counts_once_over_retries_in_new_processes(cargo, c
     until(lambda: f"has paid {cargo_emulator.spent():g} credits." in shown_total(run))
 
 
-def test_an_answer_that_an_earlier_flow_run_paid_for_is_free(cargo, cargo_emulator):
+@pytest.mark.parametrize("answer", [Answer(text="Hi"), Answer(error="Overloaded.")])
+def test_an_answer_that_an_earlier_flow_run_paid_for_is_free(cargo, cargo_emulator, answer):
     cargo_emulator.add_agent("Scorer")
-    cargo_emulator.configure(credits_per_answer=2)
+    cargo_emulator.configure(credits_per_answer=2, responder=lambda question: answer)
 
     @flow
     def pipeline(key):
-        tasks.ask(cargo, "Scorer", "Hello", idempotency_key=key)
+        tasks.ask(cargo, "Scorer", "Hello", idempotency_key=key, return_state=True)
         return flow_run.id
 
     first = pipeline(key := uuid.uuid4().hex)
@@ -158,3 +159,21 @@ def test_a_long_run_logs_its_progress_and_a_cancelled_one_is_summed_up(
     assert (
         "Cancelled. 4 of 9 rows done, 4 credits, plus 2 messages of unknown cost." in summary["description"]
     )
+
+
+def test_a_row_that_the_estimate_has_retried_is_not_retried_again(cargo, cargo_emulator, tmp_path):
+    cargo_emulator.configure(responder=after_the_gate(lambda question: "Junk"))
+    leads = write_leads(tmp_path / "leads.csv", range(3))
+    for retry_failed in (False, True):
+        classification(leads, str(tmp_path), credentials=BLOCK, retry_failed=retry_failed, return_state=True)
+
+    assert sum(charge.prompt.endswith("Hello") for charge in cargo_emulator.ledger()) == 6
+
+
+def test_a_failed_gate_is_not_retried_until_it_passes(cargo, cargo_emulator):
+    said = iter(["Bad", "Good"])
+    cargo_emulator.configure(responder=lambda question: next(said))
+    spec = AgentSpec(name="Gated", gate=[{"prompt": "Hello", "contains": "Good"}])
+    state = flow(lambda: tasks.apply_agent.with_options(retries=1)(cargo, spec))(return_state=True)
+
+    assert (state.is_failed(), len(cargo_emulator.ledger())) == (True, 1)

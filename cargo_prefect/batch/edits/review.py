@@ -100,7 +100,8 @@ class Edits:
             await self._refuse_if_reuse_is_unrecorded()
         is_reusing = asking.reuses_agent or self.request.on_prompt_change == "reuse"
         if is_reusing and stored and stored.current.shape != definition.current.shape:
-            definition = definition.model_copy(update={"schema_changed_at": self.policy.started_at})
+            # Any that are invalid from now on are taken to have been made so by this.
+            definition = definition.model_copy(update={"unjudged_before": None})
         if not self.is_trial:
             earlier = tuple(
                 version.model_copy(update={"was_matched": True}) for version in definition.earlier
@@ -156,7 +157,7 @@ class Edits:
         if choice == "stop":
             raise AgentChangedError(
                 f"Agent {self.agent.name!r} has other settings than those that answered job "
-                f"{self.request.job!r}. Nothing was spent. " + _CHOICES.format(option="on_agent_change")
+                f"{self.request.job!r}. No row was sent. " + _CHOICES.format(option="on_agent_change")
             )
         if choice == "reuse":
             return generation_to_reuse(stored, settings) if stored else generation, True
@@ -191,6 +192,7 @@ class Edits:
         has_old_answers = generation == asking.version.generation and await self.journal.do(
             self.job.has_answers
         )
+        old_before = await self.journal.do(self.job.now) if has_old_answers else None
         return Definition(
             settings=asking.settings,
             generations=((settings, generation),)
@@ -198,7 +200,8 @@ class Edits:
             else (),
             uses_agents_schema=asking.uses_agents_schema,
             current=asking.version,
-            unverified_before=await self.journal.do(self.job.now) if has_old_answers else None,
+            unverified_before=old_before,
+            unjudged_before=old_before,
         )
 
     async def _verify(self, before: Definition, asking: Asking, intake: Intake) -> Definition:
