@@ -1,6 +1,7 @@
 """The demo's flows. They use the example classifier, its invented leads and the example responder."""
 
 import csv
+import logging
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def show(folder: Path) -> None:
     """Run the flows with their files in `folder`, and print what each did."""
     _write_leads(folder / "leads.csv")
     respond = load_function(f"{SOURCE}/flows/examples/responder.py:respond", "the example responder")
+    logging.getLogger("responder").setLevel(logging.ERROR)  # One candidate lacks its knowledge on purpose.
     with Emulator(respond, latency=0.1) as emulator, prefect_test_harness(server_startup_timeout=120):
         cargo = CargoCredentials.model_validate({"api_token": emulator.token, "base_url": emulator.url})
         click.secho("\n1. Which way of asking is the cheapest that is good enough? (emulated)\n", bold=True)
