@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 INTERRUPTED = "\nInterrupted. Records already sent go on; run the same command to pick them up."
 
+prompt_option = click.option(
+    "--prompt", required=True, help="Text with {Column name} fields. For line breaks, write $'One\\nTwo'."
+)
 spending_options = option_group(
     click.option(
         "--concurrency", type=int, help="Messages in flight.  [default: 32 by chat, 20000 by server]"
@@ -52,6 +55,16 @@ def use_shared_options(options: dict[str, Any]) -> dict[str, Any]:
     options["output_schema"] = read_schema(options["output_schema"])
     options["journal"] = journal_location(options["journal"], options.pop("journal_block"))
     return {name: value for name, value in options.items() if value is not None}
+
+
+def warn_of_backslash_n(*prompts: object) -> None:
+    """Warn if a prompt seems to want a line break. It is not given one, as a Windows path may be meant."""
+    if any("\\n" in str(prompt) for prompt in prompts):
+        click.echo(
+            "Warning: the prompt's \\n is sent as a backslash and an n, not as a line break. For one "
+            "in bash or zsh, quote the prompt as $'One\\nTwo'.",
+            err=True,
+        )
 
 
 @contextlib.contextmanager

@@ -11,9 +11,11 @@ from cargo_prefect.cli.agents import read_secret_block
 from cargo_prefect.cli.bulk import (
     INTERRUPTED,
     progress_bar,
+    prompt_option,
     reading_options,
     spending_options,
     use_shared_options,
+    warn_of_backslash_n,
 )
 from cargo_prefect.cli.common import (
     credential_options,
@@ -28,7 +30,7 @@ from cargo_prefect.cli.tables import source_options, use_tables
 @click.command()
 @click.argument("records", metavar="[LABELLED]", required=False)
 @click.option("--agent", required=True, help="A deployed agent's name or uuid, or the path of a spec.")
-@click.option("--prompt", required=True, help="Text with {Column name} fields.")
+@prompt_option
 @click.option("--job", required=True, help="Each candidate pays for a prompt once within this name.")
 @click.option(
     "--expected",
@@ -73,6 +75,7 @@ def eval(
     named = [*(_read_candidates(candidates).items() if candidates else ()), *map(_parse_candidate, candidate)]
     if len(changes := dict(named)) < len(named):
         raise click.UsageError("Give each candidate a name of its own.")
+    warn_of_backslash_n(evaluation.prompt, *(_parse_candidate(each)[1].get("prompt") for each in candidate))
     report = None
     try:
         with progress_bar() as (progress, notice):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from cargo_prefect.batch.journal.database import Database
 
 _STATES = {
-    "answered": "answered",
+    "answered": "stored answers, including any that an edit has superseded",
     "invalid": "answered in a way that breaks the schema",
     "error": "failed",
     "refused": "refused by Cargo, free",
@@ -54,7 +54,7 @@ def list_(journal: str | None, journal_block: str | None) -> None:
     if not found:
         click.echo(f"The journal {database.label} has no jobs.")
         return
-    lines = [("JOB", "AGENT", "ANSWERED", "IN FLIGHT", "CREDITS", "LAST USED (UTC)")]
+    lines = [("JOB", "AGENT", "ANSWERS", "IN FLIGHT", "CREDITS", "LAST USED (UTC)")]
     for job in found:
         counts = f"{job.records.get('answered', 0):,}", f"{job.in_flight:,}", markup.credits(job.credits)
         lines.append((job.name, job.agent_name or "", *counts, f"{job.last_used:%Y-%m-%d %H:%M}"))

@@ -9,9 +9,11 @@ from cargo_prefect.api.errors import BatchError
 from cargo_prefect.cli.bulk import (
     INTERRUPTED,
     progress_bar,
+    prompt_option,
     reading_options,
     spending_options,
     use_shared_options,
+    warn_of_backslash_n,
 )
 from cargo_prefect.cli.common import (
     Duration,
@@ -27,7 +29,7 @@ from cargo_prefect.cli.tables import source_options, target_options, use_tables
 @click.command()
 @click.argument("records", metavar="[INPUT]", required=False)
 @click.option("--agent", required=True, help="The agent's name or uuid.")
-@click.option("--prompt", required=True, help="Text with {Column name} fields.")
+@prompt_option
 @click.option("--job", required=True, help="A prompt is paid for once within this name.")
 @click.option(
     "--to",
@@ -79,6 +81,7 @@ def run(block: str | None, estimate: int | None, **options: Any) -> None:
         if options["pack"] is None:
             raise click.UsageError("--min-agreement needs --pack.")
         options["pack"] = Packing(options["pack"], min_agreement=min_agreement)
+    warn_of_backslash_n(options["prompt"])
     request = BatchRequest(**use_shared_options(options))
     try:
         with progress_bar() as (progress, notice):

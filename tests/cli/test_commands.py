@@ -73,6 +73,17 @@ def test_run_has_every_option_of_run_batch():
     assert options - {p.name for p in run_command.params} == needs_python_or_prefect
 
 
+@pytest.mark.parametrize("name", ["run", "eval"])
+@pytest.mark.parametrize(("prompt", "warns"), [("C:\\new {Company}", True), ("Score\n{Company}", False)])
+def test_a_backslash_n_is_sent_as_typed_after_a_warning(cargo, name, prompt, warns):
+    write_csv("in.csv", [{"Company": "Acme", "Label": "good"}])
+    rest = ["--to", "out.csv"] if name == "run" else ["--expected", "Label"]
+    ran = command(name, "in.csv", "--agent", "Scorer", "--prompt", prompt, "--job", "j", *rest)
+
+    assert (ran.output.startswith("Warning"), "$'One\\nTwo'" in ran.stderr) == (warns, warns)
+    assert [charge.prompt for charge in cargo.ledger()] == [prompt.format(Company="Acme")]
+
+
 def test_run_can_estimate(cargo):
     assert "4 of 6 rows are still to send" in command(*RUN, "--estimate", "2").output
     assert len(cargo.ledger()) == 2
@@ -126,7 +137,7 @@ def test_jobs_are_listed_shown_forgotten_and_pruned(cargo):
     assert "has no jobs" in command("jobs", "list").output
     command(*RUN)
     assert re.search(r"scores +Scorer +6 +0", command("jobs", "list").output)
-    assert "6 answered" in command("jobs", "show", "scores").output
+    assert "6 stored answers" in command("jobs", "show", "scores").output
     for action in (["show"], ["cancel"], ["forget", "--yes"]):
         assert "Did you mean 'scores'" in command("jobs", *action, "score", status=2).stderr
     command("jobs", "forget", "scores", "--yes")
@@ -145,7 +156,7 @@ def test_jobs_show_agrees_with_the_run_on_any_machine(cargo, via):
     for journal in ([], ["--journal", "another.db"]):
         shown = command("jobs", "show", "scores", *journal).output
         for line in (
-            "4 answered\n",
+            "4 stored answers, including",
             "1 answered in a way that breaks",
             "1 failed",
             "1 The answer is not JSON",
