@@ -6,6 +6,7 @@ the UI links a bare address even when it is escaped, and a pipe can end a table'
 
 import html
 import json
+import os
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -22,11 +23,17 @@ _NARROWEST_COLUMN, _COLUMN_GAP = 10, 2
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def sample_size() -> int:
+    """How many records and answers an artifact or a log may show. At 0, none reaches Prefect."""
+    return max(0, int(os.environ.get("CARGO_PREFECT_SAMPLE_ROWS") or 10))
+
+
 def plain(value: Any, limit: int = _CELL) -> str:
     """A value as one short line."""
-    if not isinstance(value, str):
-        value = "" if value is None else json.dumps(value, ensure_ascii=False, default=str)
-    return _clip(" ".join(value[: 10 * limit].split()), limit)
+    if isinstance(value, dict | list | tuple | bool):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    text = "" if value is None else str(value)
+    return _clip(" ".join(text[: 10 * limit].split()), limit)
 
 
 def readable(value: Any) -> str:

@@ -11,7 +11,7 @@ from cargo_prefect.agents.diff import Change
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.lock import OnWait
 from cargo_prefect.evaluation.report import EvaluationReport
-from cargo_prefect.markup import count
+from cargo_prefect.markup import count, sample_size
 
 
 class Plan(BaseModel):
@@ -152,7 +152,9 @@ class GateReport(BaseModel):
         head = (
             f"Agent {self.agent_name!r} {verdict} its gate: {self.scores()}, for {self.credits:.4g} credits."
         )
-        table = f"\n\n{self.evaluation}" if self.evaluation and not self.passed else ""
+        table = ""
+        if self.evaluation and not self.passed:
+            table = f"\n\n{self.evaluation.text(sample=sample_size())}"  # A task logs this to Prefect.
         notes = self.evaluation.notes if self.evaluation and self.passed else []
         return "\n  ".join([head, *map(str, self.cases), *notes]) + table
 

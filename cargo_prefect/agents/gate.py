@@ -70,16 +70,24 @@ class GateRun:
             await confirm_locks()
             await emit(on_event, report)
             if not report.passed:
-                failed = ", ".join(case.name for case in report.cases if not case.passed)
-                summary = str(report).splitlines()[0]
-                which = f" Failed: {failed}." if failed else ""
-                raise GateError(f"{summary} Nothing was deployed.{which}", report=report)
+                raise self._error(report)
             yield
         except CargoError as error:
             remove = chats.remove if isinstance(error, GateError) else chats.end_heartbeats
             raise
         finally:
             await asyncio.shield(remove())
+
+    def _error(self, report: GateReport) -> GateError:
+        failed = ", ".join(case.name for case in report.cases if not case.passed)
+        summary = str(report).splitlines()[0]
+        which = f" Failed: {failed}." if failed else ""
+        step = (
+            f"Mend the agent or the labels, and apply again. To list every wrong row: {self.table.command()}"
+            if self.table and report.evaluation
+            else "The gate's report says why. Mend the agent or those cases, and apply again."
+        )
+        return GateError(f"{summary} Nothing was deployed.{which} {step}", report=report)
 
     async def _run_cases(
         self, client: CargoClient, agent: Agent, chats: GateChats, wanted: JSON

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shlex
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
@@ -45,6 +46,16 @@ class GateTable:
             # Or one outage would fail these settings for good.
             retry_failed=True,
         )
+
+    def command(self) -> str:
+        """The command that writes the wrong rows to a file, reusing the answers in the gate's job."""
+        expected, options = self._gate.expected or {}, ["--job", self._evaluation.job]
+        for label in [expected] if isinstance(expected, str) else map("=".join, expected.items()):
+            options += ["--expected", label]
+        if self._gate.sample:
+            options += ["--sample", str(self._gate.sample)]
+        options += ["--wrong-to", "wrong.csv"]
+        return f"cargo-prefect eval TABLE --agent SPEC --prompt PROMPT {shlex.join(options)}"
 
     async def count_rows(self, client: CargoClient, desired: DesiredAgent) -> int:
         """Check the table against a release, for free. Returns how many of its rows would be asked."""

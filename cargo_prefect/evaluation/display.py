@@ -110,6 +110,16 @@ def confusions(results: Sequence[CandidateResult]) -> Table:
     return Table("Commonest confusions", ["Candidate", "Label", "Answer", "Rows"], rows)
 
 
+def mistakes(result: CandidateResult, most: int) -> Table:
+    rows = [
+        [each.place, each.expected, "No valid answer" if each.answered is None else each.answered]
+        for each in result.mistakes[:most]
+    ]
+    wrong = result.rows - result.right
+    which = f", the first {len(rows)} of {wrong:,}" if wrong > len(rows) else ""
+    return Table(f"Wrong rows{which}", ["Place", "Label", "Answer"], rows)
+
+
 def as_html(block: Block) -> str:
     if isinstance(block, Table):
         return markup.section(block.title, markup.table(block.columns, block.rows))

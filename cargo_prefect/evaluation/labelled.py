@@ -35,6 +35,8 @@ class LabelledRow(NamedTuple):
     rank: bytes
     """A sample is the rows of the lowest ranks."""
     number: int
+    place: str
+    """Such as "line 3 of labelled.csv"."""
     cells: Row
     prompts: tuple[str, ...]
     labels: tuple[dict[str, Any], ...]
@@ -159,7 +161,7 @@ class _RowReader:
         self.count += 1
         # By its cells, so that the sample stays when the prompt is reworded.
         rank = _hash(identity(row, sorted(self._prompts[self._base].fields)) or texts[self._base])
-        return LabelledRow(rank, self.count, row, tuple(texts[key] for key in self._order), labels)
+        return LabelledRow(rank, self.count, place, row, tuple(texts[key] for key in self._order), labels)
 
     def refuse_bad_labels(self) -> None:
         if problems := list(self._bad_labels.values()):

@@ -6,6 +6,8 @@ from cargo_prefect import markup
 from cargo_prefect.evaluation import display
 from cargo_prefect.evaluation.results import CandidateResult, Difference
 
+_SAMPLE = 5
+
 
 class EvaluationReport(BaseModel):
     """How some candidates did on the same labelled rows. `print` it for the tables and the chart.
@@ -90,21 +92,29 @@ class EvaluationReport(BaseModel):
         """The candidates in the order of their cost, with those of unknown cost last."""
         return sorted(self.candidates.values(), key=lambda each: each.credits_per_row or float("inf"))
 
-    def page(self, *, quotes_answers: bool = True) -> str:
+    def page(self, *, sample: int = _SAMPLE) -> str:
         """The whole report as HTML, for an artifact or a notebook.
 
         Args:
-            quotes_answers: False to leave out the tables that show labels and answers.
+            sample: The most wrong rows to show. 0 leaves out every table that shows labels and answers.
         """
-        return markup.page(*map(display.as_html, self._blocks(quotes_answers)))
+        return markup.page(*map(display.as_html, self._blocks(sample)))
+
+    def text(self, *, sample: int = _SAMPLE) -> str:
+        """The whole report, for a terminal or a log.
+
+        Args:
+            sample: As for `page`.
+        """
+        return "\n\n".join(filter(None, map(display.as_text, self._blocks(sample))))
 
     def __str__(self) -> str:
-        return "\n\n".join(filter(None, map(display.as_text, self._blocks(quotes_answers=True))))
+        return self.text()
 
     def _repr_html_(self) -> str:
         return self.page()
 
-    def _blocks(self, quotes_answers: bool) -> list[display.Block]:
+    def _blocks(self, sample: int) -> list[display.Block]:
         results = self.cheapest_first()
         return [
             self.verdict(),
@@ -112,7 +122,15 @@ class EvaluationReport(BaseModel):
             display.overview(results),
             display.chart(results),
             display.differences(self.differences),
-            *((display.recall(results), display.confusions(results)) if quotes_answers else ()),
-            self.basis() + (f" The wrong rows are in {self.output}." if self.output else ""),
+            *((display.recall(results), display.confusions(results)) if sample else ()),
+            display.mistakes(results[0], sample) if len(results) == 1 else "",
+            self.basis() + self._about_output(),
             *self.notes,
         ]
+
+    def _about_output(self) -> str:
+        if not self.output:
+            return ""
+        if all(each.right == each.rows for each in self.candidates.values()):
+            return f" No row was wrong, so {self.output} has none."
+        return f" The wrong rows are in {self.output}."

@@ -37,6 +37,20 @@ class Confusion(NamedTuple):
     rows: int
 
 
+class Mistake(NamedTuple):
+    """One row that a candidate got wrong.
+
+    Attributes:
+        place: Where the row is, such as `line 3 of labelled.csv`.
+        expected: The labels that it missed.
+        answered: What it said instead. None if it gave no valid answer.
+    """
+
+    place: str
+    expected: str
+    answered: str | None
+
+
 class Difference(NamedTuple):
     """The paired test of two candidates.
 
@@ -76,6 +90,7 @@ class CandidateResult(BaseModel):
         seconds: The median time that Cargo took to answer one of its messages.
         recall: By label, the lowest first. With several fields, a label reads like `tier: A`.
         confusions: Its 20 commonest kinds of wrong answer.
+        mistakes: The first 5 rows that it got wrong.
     """
 
     name: str
@@ -92,6 +107,7 @@ class CandidateResult(BaseModel):
     seconds: float | None
     recall: dict[str, Recall] = Field(repr=False)
     confusions: list[Confusion] = Field(repr=False)
+    mistakes: list[Mistake] = Field(default=[], repr=False)
 
     def summary(self) -> str:
         """Its accuracy and its price, as a phrase."""

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from cargo_prefect.batch.labels import Field
 from cargo_prefect.evaluation.labelled import Labelled, steps_of
 from cargo_prefect.evaluation.options import Candidate
-from cargo_prefect.evaluation.results import CandidateResult, Confusion, Difference, Recall
+from cargo_prefect.evaluation.results import CandidateResult, Confusion, Difference, Mistake, Recall
 from cargo_prefect.evaluation.statistics import RISK, holm_adjusted, interval, paired_p_value
 from cargo_prefect.records.cells import Row, as_json
 
-_CONFUSIONS = 20
+_CONFUSIONS, _MISTAKES = 20, 5
 
 
 class Marked(NamedTuple):
@@ -64,7 +64,11 @@ def score(labelled: Labelled, number: int, candidate: Candidate, marked: Sequenc
     times = [each.seconds for each in marked if each.seconds is not None]
     spelling = _Spellings(labelled.fields[number])
     rows, recalled, confused = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
+    mistakes: list[Mistake] = []
     for row, its in zip(labelled.rows, marked, strict=True):
+        if its.wrong and len(mistakes) < _MISTAKES:
+            answered = spelling.of_fields(its.wrong, its.answers) if its.answers else None
+            mistakes.append(Mistake(row.place, spelling.of_fields(its.wrong, row.labels[number]), answered))
         for path, value in row.labels[number].items():
             rows[label := spelling.of(path, value)] += 1
             recalled[label] += path not in its.wrong
@@ -87,6 +91,7 @@ def score(labelled: Labelled, number: int, candidate: Candidate, marked: Sequenc
         seconds=median(times) if times else None,
         recall=dict(sorted(recall.items(), key=lambda pair: (pair[1].share, -pair[1].rows, pair[0]))),
         confusions=[Confusion(*pair, count) for pair, count in confused.most_common(_CONFUSIONS)],
+        mistakes=mistakes,
     )
 
 
@@ -137,6 +142,9 @@ class _Spellings:
             text = value if isinstance(value, str) else as_json(value)
             self._known[key] = f"{path}: {text}" if len(self._fields) > 1 else text
         return self._known[key]
+
+    def of_fields(self, paths: Iterable[str], values: Mapping[str, Any]) -> str:
+        return "; ".join(self.of(path, values[path]) for path in paths)
 
 
 def _at(answer: Any, path: str) -> Any:

@@ -1,8 +1,8 @@
 """An agent's plan, gate and deployment."""
 
 from cargo_prefect.agents.events import Deployed, Event, GateReport, Plan
-from cargo_prefect.markup import agent_link, count, credits, listing, page, table
-from cargo_prefect.reporting.artifacts import Artifact, sample_size
+from cargo_prefect.markup import agent_link, count, credits, listing, page, sample_size, table
+from cargo_prefect.reporting.artifacts import Artifact
 from cargo_prefect.reporting.events import emit
 
 
@@ -29,7 +29,7 @@ def _show_gate(gate: GateReport) -> None:
     rows = [(case.name, case.failure or "Passed", credits(case.credits)) for case in gate.cases]
     name, passed = gate.agent_name, sum(case.passed for case in gate.cases)
     headline = f"{'Passed' if gate.passed else 'Failed'}: {gate.scores()}."
-    labelled = gate.evaluation.page(quotes_answers=bool(sample_size())) if gate.evaluation else ""
+    labelled = gate.evaluation.page(sample=sample_size()) if gate.evaluation else ""
     Artifact(name, "gate").show(
         lambda: (headline, page(table(["Case", "Result", "Credits"], rows), labelled))
     )

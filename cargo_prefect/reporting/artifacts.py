@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import contextvars
 import logging
-import os
 import re
 import threading
 import time
@@ -19,6 +18,7 @@ from prefect.settings import get_current_settings
 from prefect.utilities.context import get_task_and_flow_run_ids
 
 from cargo_prefect import markup
+from cargo_prefect.markup import sample_size as sample_size
 
 logger = logging.getLogger("prefect.cargo")
 
@@ -34,11 +34,6 @@ Render = Callable[[], tuple[str, Any]]
 """Gives an artifact's one-line description, as plain text, and its data."""
 
 _awaited: contextvars.ContextVar[set["Artifact"]] = contextvars.ContextVar("cargo_artifacts")
-
-
-def sample_size() -> int:
-    """How many records and answers an artifact may show. At 0, none reaches Prefect."""
-    return max(0, int(os.environ.get("CARGO_PREFECT_SAMPLE_ROWS") or 10))
 
 
 class Artifact:

@@ -7,13 +7,26 @@ from typing import Any
 
 from cargo_prefect import markup
 from cargo_prefect.api.agents import Agent
-from cargo_prefect.api.errors import BatchError, EvaluationError
+from cargo_prefect.api.errors import BatchError, EvaluationError, first_few
 from cargo_prefect.batch.estimate import Estimate
 from cargo_prefect.batch.options import BatchRequest, Progress
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.evaluation.report import EvaluationReport
-from cargo_prefect.markup import cost, count, credits, first_rows, page, paragraph, readable, section, table
-from cargo_prefect.reporting.artifacts import Artifact, Log, sample_size
+from cargo_prefect.markup import (
+    cost,
+    count,
+    credits,
+    first_rows,
+    page,
+    paragraph,
+    readable,
+    sample_size,
+    section,
+    table,
+)
+from cargo_prefect.records.cells import as_shown
+from cargo_prefect.records.names import cell_in
+from cargo_prefect.reporting.artifacts import Artifact, Log
 from cargo_prefect.reporting.events import emit
 from cargo_prefect.reporting.spending import Payment
 
@@ -74,12 +87,12 @@ class BatchReport:
 
     def evaluated(self, report: EvaluationReport) -> None:
         """Show an evaluation, whether or not all of its candidates finished."""
-        total, quotes = self._total_line(), bool(sample_size())
+        total = self._total_line()
         unfinished = f"Unfinished: {', '.join(report.unfinished)}. {cost(report.credits, report.unpriced)}."
         Artifact(report.agent_name, "evaluation").show(
             lambda: (
                 report.verdict() or unfinished,
-                page(report.page(quotes_answers=quotes), paragraph(total)),
+                page(report.page(sample=sample_size()), paragraph(total)),
             )
         )
         for result in report.candidates.values():
@@ -124,6 +137,13 @@ class BatchReport:
         Artifact(result.agent_name, "summary").show(
             lambda: (_headline(result), _summary(result, advice, total))
         )
+        if result.unmatched_corrections:
+            self._log.warning(
+                "Job %r: %s Check that the prompt's columns are as in the input, at %s.",
+                self._job,
+                _unmatched(result),
+                first_few(result.unmatched_corrections),
+            )
         if result.new is not None:
             return
         if _has_rows(result):
@@ -216,7 +236,13 @@ def _headline(result: BatchResult) -> str:
         if _has_rows(result)
         else f"{sent:,} sent"
     )
-    return _sentences(_STOPS.get(result.stopped or ""), f"{facts}, {cost(paid, result.unpriced)}.")
+    stop = _STOPS.get(result.stopped or "")
+    return _sentences(stop, f"{facts}, {cost(paid, result.unpriced)}.", _unmatched(result))
+
+
+def _unmatched(result: BatchResult) -> str:
+    places = result.unmatched_corrections
+    return f"{count(len(places), 'correction')} matched no row." if places else ""
 
 
 def _summary(result: BatchResult, advice: str, flow_run_total: str) -> str:
@@ -288,10 +314,11 @@ def _sample(result: BatchResult) -> str:
     rows = list(islice(result.rows("success"), size))
     column = f"{result.column_prefix}answer"
     answers = [row[column] if isinstance(row[column], dict) else {"Answer": row[column]} for row in rows]
-    inputs = result.stored_rows().layout.inputs[:_INPUT_COLUMNS]
+    layout = result.stored_rows().layout
+    inputs = list(layout.steps[-1].reads or layout.inputs)[:_INPUT_COLUMNS]
     fields = list(dict.fromkeys(field for answer in answers for field in answer))[:_ANSWER_COLUMNS]
     cells = [
-        [*map(row.get, inputs), *map(readable, map(answer.get, fields))]
+        [*(as_shown(cell_in(row, name)) for name in inputs), *map(readable, map(answer.get, fields))]
         for row, answer in zip(rows, answers, strict=True)
     ]
     return table([*inputs, *fields], cells, 120)

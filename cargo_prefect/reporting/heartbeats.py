@@ -6,8 +6,8 @@ from typing import Any
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.chat.heartbeat import HeartbeatResult
 from cargo_prefect.chat.wait import Reply
-from cargo_prefect.markup import agent_link, cost, credits, first_rows, page, readable, section
-from cargo_prefect.reporting.artifacts import Artifact, sample_size
+from cargo_prefect.markup import agent_link, cost, credits, first_rows, page, readable, sample_size, section
+from cargo_prefect.reporting.artifacts import Artifact
 from cargo_prefect.reporting.events import emit
 
 _FINDING_COLUMNS = 4

@@ -10,8 +10,8 @@ from prefect.utilities.context import get_task_and_flow_run_ids
 from cargo_prefect.api.errors import CargoError
 from cargo_prefect.chat.handle import MessageHandle
 from cargo_prefect.chat.wait import Reply
-from cargo_prefect.markup import agent_link, cost, count, first_rows, page, plain, section, table
-from cargo_prefect.reporting.artifacts import Artifact, sample_size
+from cargo_prefect.markup import agent_link, cost, count, first_rows, page, plain, sample_size, section, table
+from cargo_prefect.reporting.artifacts import Artifact
 from cargo_prefect.reporting.events import emit
 
 _KEPT = 100

@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import json
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -46,7 +48,7 @@ async def test_a_release_goes_live_only_at_the_least_accuracy_and_is_paid_for_on
 
 @pytest.mark.anyio
 async def test_a_failed_case_spares_the_table(client, cargo):
-    with pytest.raises(GateError, match="0 of 1 cases"):
+    with pytest.raises(GateError, match=r"0 of 1 cases.*Mend the agent or those cases"):
         await apply_agent(client, spec("Be careful.", cases=[{"prompt": "Thing 0", "contains": "green"}]))
     assert len(cargo.ledger()) == 1
 
@@ -140,6 +142,34 @@ def test_evaluate_pick_run_correct_and_gate_from_the_command_line(cargo, model, 
     Path("next.yaml").write_text(gated.format("Be careful."))
     assert "3 of 3 labelled rows were right" in command("apply", "next.yaml")
     assert len(model.asked) == 60 + 6 + 3 + 3
+
+
+@pytest.mark.parametrize(("sample_rows", "shown"), [("", 2), ("1", 1), ("0", 0)])
+def test_a_failed_gate_shows_wrong_rows_and_a_free_command_that_lists_them(
+    cargo, tmp_path, monkeypatch, sample_rows, shown
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CARGO_PREFECT_SAMPLE_ROWS", sample_rows)
+    write_csv("rows.csv", labelled(4))
+    gate = {"table": "rows.csv", "prompt": "{text}", "expected": {"colour": "truth"}, "sample": 4}
+    Path("next.yaml").write_text(json.dumps({"name": "Sorter", "system_prompt": "Be quick.", "gate": gate}))
+
+    failed = CliRunner().invoke(main, ["apply", "next.yaml"])
+
+    wrong = [("3", "green", "dark_blue"), ("5", "red", "green")]
+    assert re.findall(r"line (\d) of rows.csv +(\w+) +(\w+)", failed.stdout) == wrong[:shown]
+    assert ("green" in failed.stdout, "green" in failed.stderr) == (bool(shown), False)
+    filled = {"TABLE": "rows.csv", "SPEC": "next.yaml", "PROMPT": "{text}"}
+    words = shlex.split(failed.stderr.partition(": cargo-prefect ")[2])
+    assert "Sent 0" in CliRunner().invoke(main, [filled.get(word, word) for word in words]).stdout
+    assert [row["text"] for row in read_csv("wrong.csv")] == ["Thing 1", "Thing 3"]
+
+
+@pytest.mark.anyio
+async def test_an_evaluation_with_no_wrong_row_says_so(evaluate, tmp_path):
+    report = await evaluate(1, wrong_to=tmp_path / "wrong.csv")
+
+    assert ("No row was wrong" in str(report), "wrong rows" in str(report).lower()) == (True, False)
 
 
 @pytest.mark.parametrize("place", ["responder.py", "missing.py:respond", "json:missing", "json:__name__"])

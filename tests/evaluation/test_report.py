@@ -182,7 +182,7 @@ async def test_other_peoples_text_stays_text(evaluate, cargo):
     report = await evaluate(1, agent="Talker", expected="truth")
 
     assert ("<b>[red]\ufffd[2J:smile:" in str(report), "<b>" in report.page()) == (True, False)
-    assert "smile" not in report.page(quotes_answers=False)
+    assert "smile" not in report.page(sample=0)
 
 
 @pytest.mark.parametrize(

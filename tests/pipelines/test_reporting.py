@@ -6,7 +6,7 @@ import re
 import socket
 import time
 import uuid
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from html.parser import HTMLParser
 
 import pytest
@@ -91,13 +91,13 @@ def test_cards_and_long_words_are_broken_to_fit_and_lose_no_text():
 
 
 def test_every_artifact_keeps_hostile_text_as_text(cargo, cargo_emulator):
-    cargo_emulator.configure(responder=lambda q: Answer(error=HOSTILE) if q.prompt == "bad" else HOSTILE)
+    cargo_emulator.configure(responder=lambda q: Answer(error=HOSTILE) if "bad" in q.prompt else HOSTILE)
 
     def work():
         agent = tasks.apply_agent(cargo, AgentSpec(name=HOSTILE, system_prompt=f"{HOSTILE}\n\n{HOSTILE}"))
         tasks.ask(cargo, agent, "Hello")
         rows = [{HOSTILE: HOSTILE, "k": key} for key in ("good", "bad")]
-        tasks.run_batch(cargo, agent, rows, prompt="{k}", job=HOSTILE, max_failure_rate=1)
+        tasks.run_batch(cargo, agent, rows, prompt=f"{{k}} {{{HOSTILE}}}", job=HOSTILE, max_failure_rate=1)
         return agent
 
     flow_run, agent = run(work)
@@ -180,6 +180,47 @@ def test_the_sample_can_be_turned_off(cargo, cargo_emulator, monkeypatch):
     cargo_emulator.add_agent("Scorer")
     flow_run, _ = run(lambda: tasks.run_batch(cargo, "Scorer", [{"n": "Private"}], prompt="{n}", job="j"))
     assert "Private" not in until(lambda: artifacts(flow_run).get("summary"))["data"]
+
+
+def test_the_summary_shows_the_prompts_columns_and_warns_of_unmatched_corrections(
+    cargo, cargo_emulator, caplog
+):
+    cargo_emulator.add_agent("Scorer")
+    rows = [{"id": 7, "owner": "Sales", "text": "Late", "day": date(2027, 1, 4)}]
+    fixes = [{"text": "Private", "day": "2027-01-04", "cargo_answer": "Yes"}]
+    work = {"prompt": "{Text} on {day}", "job": "j", "corrections": fixes}
+    flow_run, _ = run(lambda: tasks.run_batch(cargo, "Scorer", rows, **work))
+
+    summary = until(lambda: artifacts(flow_run).get("summary"))
+    assert "<tr><td>Late</td><td>2027-01-04</td>" in summary["data"]
+    assert "1 correction matched no row." in Rendered(summary["description"]).text
+    [warning] = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+    assert ("1 correction matched no row" in warning, "Private" in warning) == (True, False)
+
+
+@pytest.mark.parametrize("sample_rows", [0, 1])
+def test_a_failed_gate_shows_as_many_wrong_rows_as_the_sample_allows(
+    cargo, cargo_emulator, monkeypatch, caplog, sample_rows
+):
+    monkeypatch.setenv("CARGO_PREFECT_SAMPLE_ROWS", str(sample_rows))
+    cargo_emulator.configure(responder=lambda question: "Private answer")
+    rows = [{"text": text, "truth": "Private label"} for text in "ab"]
+    spec = AgentSpec(
+        name="Gated", model="gpt-6-luna", gate={"table": rows, "prompt": "{text}", "expected": "truth"}
+    )
+    flow_run, error = run(lambda: tasks.apply_agent(cargo, spec))
+
+    page = until(lambda: artifacts(flow_run).get("gate"))["data"]
+    assert page.count("</td><td>Private label</td><td>Private answer</td></tr>") == sample_rows
+    assert ["Private" in text for text in (page, caplog.text, str(error))] == [
+        sample_rows,
+        sample_rows,
+        False,
+    ]
+
+
+def test_a_date_in_a_table_has_no_quotes():
+    assert "<td>2027-01-04</td><td>true</td>" in markup.table(["", ""], [[date(2027, 1, 4), True]])
 
 
 def test_a_run_that_cannot_begin_emits_a_failure(cargo):
