@@ -1,3 +1,5 @@
+"""These tests classify the sample leads. If you change the prompt's columns, give that file the same ones."""
+
 import csv
 from pathlib import Path
 
@@ -18,10 +20,12 @@ def test_every_lead_is_classified():
 def test_the_next_night_pays_only_for_a_new_lead(cargo_emulator):
     classification(str(LEADS))
     paid = len(cargo_emulator.ledger())
-    with LEADS.open("a") as file:
-        file.write("Fernhill Ceramics,Head of Data,Please send a quote.\n")
+    with LEADS.open(encoding="utf-8-sig", newline="") as file:
+        rows = [row for row in csv.reader(file) if row]
+    with LEADS.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([*rows, [f"{cell} (new today)" for cell in rows[1]]])
 
     classification(str(LEADS))
 
     [charge] = cargo_emulator.ledger()[paid:]
-    assert "Fernhill Ceramics" in charge.prompt
+    assert "(new today)" in charge.prompt
