@@ -22,6 +22,7 @@ from cargo_prefect.records.storage import DataFile
 _UNPACKERS: dict[str, Callable[[str], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # Such as _SUCCESS, .part-0.crc, and the ~$book.xlsx of a workbook that is open.
 _NOT_DATA = ("_", ".", "~$")
+_TABLE_LOGS = ("_delta_log", ".hoodie")
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -32,6 +33,14 @@ class Part:
     name: str
     partition: dict[str, str | None] = field(default_factory=dict)
     """The columns that its folders give, as `country=DE/` does."""
+
+    def refuse_as_empty(self) -> None:
+        """Call this for a part with neither header nor record. Spark writes such parts, and a `_SUCCESS`."""
+        if not any(folder.holds("_SUCCESS") for folder in _dataset_folders(self.file.folder())):
+            raise InputError(
+                f"Cannot read {self.name}: the file is empty, as after a failed export. If it is meant to "
+                "be, delete it, or mark the export as complete with a file named _SUCCESS in its folder."
+            )
 
     @property
     def suffix(self) -> str:
@@ -73,14 +82,17 @@ class Part:
 def find_parts(location: DataFile) -> list[Part]:
     """The input's files, in the order of their names."""
     if location.is_pattern():
-        found = [file for file in location.glob() if not file.name.startswith(_NOT_DATA)]
+        found = [file for file in location.glob() if not _is_skipped(file, location)]
         folder = location.path[: location.path.index("*")].replace(os.sep, "/").rpartition("/")[0]
     elif location.is_folder():
         found, folder = list(_files_in(location)), location.path
     else:
         return [Part(location, location.name)]
+    _refuse_table_with_log(location, found, folder)
     if not found:
-        raise InputError(f"Cannot read {location.label}: there are no files in it.")
+        error = InputError(f"Cannot read {location.label}: there are no files in it.")
+        error.__context__ = FileNotFoundError()  # They may yet arrive, so a task's retries apply.
+        raise error
     parts = []
     for file in sorted(found, key=lambda file: _in_natural_order(file.path)):
         name = file.path[len(folder) :].replace(os.sep, "/").lstrip("/")
@@ -97,22 +109,56 @@ def find_parts(location: DataFile) -> list[Part]:
 
 def would_read(location: DataFile, file: DataFile) -> bool:
     """Whether a file, once it is written, would be a part of the input."""
-    if not location.is_in_store_of(file) or file.name.startswith(_NOT_DATA):
+    if not location.is_in_store_of(file):
         return False
     if not location.is_pattern():
-        return file.folder().is_same(location)
+        return not file.name.startswith(_NOT_DATA) and file.folder().is_same(location)
+    if _is_skipped(file, location):
+        return False
     pattern, path = (os.path.normpath(each.path) for each in (location, file))
     is_as_deep = "**" in pattern or pattern.count(os.sep) == path.count(os.sep)
-    return is_as_deep and fnmatchcase(path, escape(pattern.replace(f"**{os.sep}", "*")).replace("[*]", "*"))
+    return is_as_deep and _matches(path, pattern.replace(f"**{os.sep}", "*"))
+
+
+def _is_skipped(file: DataFile, pattern: DataFile) -> bool:
+    """Whether a match is no data, or is in a folder such as `_temporary` that the pattern does not name."""
+    named = pattern.path.replace(os.sep, "/").split("/")
+    return file.name.startswith(_NOT_DATA) or any(
+        folder.startswith(_NOT_DATA)
+        and not _PARTITION.fullmatch(folder)
+        and not any(each.startswith(_NOT_DATA) and _matches(folder, each) for each in named)
+        for folder in file.path.replace(os.sep, "/").split("/")[:-1]
+    )
+
+
+def _matches(text: str, pattern: str) -> bool:
+    return fnmatchcase(text, escape(pattern).replace("[*]", "*"))
+
+
+def _dataset_folders(folder: DataFile) -> Iterator[DataFile]:
+    """A part's folder, and those above it as far as the first that is not a partition."""
+    yield folder
+    while _PARTITION.fullmatch(folder.name):
+        yield (folder := folder.folder())
+
+
+def _refuse_table_with_log(location: DataFile, files: list[DataFile], top: str) -> None:
+    """Look for a log in the folders from the files up to `top`, and on up while those are partitions."""
+    folders: dict[str, DataFile] = {}
+    for file in files:
+        while len(file.path.rstrip("/")) > len(top.rstrip("/")) or _PARTITION.fullmatch(file.name):
+            if (file := file.folder()).path in folders:
+                break
+            folders[file.path] = file
+    if any(folder.holds(log) for folder in folders.values() for log in _TABLE_LOGS):
+        raise InputError(
+            f"Cannot read {location.label}: it is a table with a log, so its files hold deleted rows too. "
+            "Read it with its own library, and pass the frame."
+        )
 
 
 def _files_in(folder: DataFile) -> Iterator[DataFile]:
     for entry, is_folder in folder.entries():
-        if entry.name in ("_delta_log", ".hoodie"):
-            raise InputError(
-                f"Cannot read {folder.label}: it is a table with a log, so its files hold deleted rows too. "
-                "Read it with its own library, and pass the frame."
-            )
         if is_folder and _PARTITION.fullmatch(entry.name):
             yield from _files_in(entry)
         elif not (is_folder or entry.name.startswith(_NOT_DATA)):

@@ -113,8 +113,11 @@ class Source:
         """Read the records. Closing or dropping the generator releases the file or the connection."""
         if self._file:
             self._parts = []
-            for part in find_parts(self._file):
+            parts = find_parts(self._file)
+            for part in parts:
                 yield from self._read_part(part)
+                if len(parts) > 1 and not (self._parts[-1].columns or self._parts[-1].is_array):
+                    part.refuse_as_empty()
         elif isinstance(self._records, Table | Query):
             from cargo_prefect.records.sql.read import read_sql
 

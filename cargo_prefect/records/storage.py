@@ -123,6 +123,13 @@ class DataFile:
         listed.pop(self.path.rstrip("/"), None)  # Consoles make an empty object to stand for a folder.
         return [(self._at(path), kind == "directory") for path, kind in listed.items()]
 
+    def holds(self, name: str) -> bool:
+        """Whether this folder has a file or folder of that name, as far as we may look."""
+        path = f"{self.path.rstrip('/')}/{name}"
+        with self._explained("read"), suppress(PermissionError):
+            return bool(self._fs.exists(path)) if self._fs else os.path.exists(path)
+        return False
+
     def is_in_store_of(self, other: "DataFile") -> bool:
         return bool(self._fs == other._fs)
 

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+from types import SimpleNamespace
 
 import fsspec
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pytest
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records import Output, Source, limits
+from cargo_prefect.tasks.bridge import _is_worth_retrying
 
 
 @pytest.fixture(params=["local", "remote"])
@@ -81,6 +83,39 @@ def test_the_folders_of_a_partitioned_export_are_columns(tmp_path):
 def test_a_folder_that_would_be_misread_is_refused(folder, files, cause):
     with pytest.raises(InputError, match=cause):
         list(Source(folder(files)))
+
+
+@pytest.mark.parametrize("ending", ["", "/**/*.csv*"])
+@pytest.mark.parametrize(
+    ("name", "content"), [("b.csv", b""), ("b.csv.gz", gzip.compress(b""))], ids=["csv", "gz"]
+)
+def test_an_empty_part_is_refused_unless_its_export_is_marked_complete(folder, ending, name, content):
+    address = folder({"k=1/a.csv": b"A\n1\n", f"k=2/{name}": content}) + ending
+    with pytest.raises(InputError, match=f"{name}: .*empty"):
+        cells(address)
+    folder({"_SUCCESS": b""})
+    assert cells(address) == ["1"]
+
+
+def test_a_pattern_skips_work_folders_unless_it_names_them(folder):
+    files = {"a.csv": b"A\n1\n", "_k=1/b.csv": b"A\n2\n", "_temporary/0/c.csv": b"A\n3\n"}
+    address = folder(files | {".staging/d.csv": b"A\n4\n"})
+    assert sorted(cells(f"{address}/**/*.csv")) == ["1", "2"]
+    assert cells(f"{address}/**/_temporary/*/*.csv") == cells(f"{address}/_temporary/*/*.csv") == ["3"]
+    Output(f"{address}/_temporary/out.csv", source=f"{address}/**/*.csv")
+
+
+@pytest.mark.parametrize("ending", ["/**/*.csv", "/t/*/*.csv", "/t/k=1/*.csv", "/t/k=1"])
+def test_a_table_with_a_log_is_refused_however_its_files_are_named(folder, ending):
+    with pytest.raises(InputError, match="deleted rows"):
+        cells(folder({"t/k=1/a.csv": b"A\n1\n", "t/_delta_log/0.json": b"{}"}) + ending)
+
+
+@pytest.mark.parametrize("ending", ["", "/*.csv"])
+def test_files_that_have_not_arrived_are_worth_a_retry(folder, ending):
+    with pytest.raises(InputError, match="no files") as caught:
+        cells(folder({"_started": b""}) + ending)
+    assert _is_worth_retrying(None, None, SimpleNamespace(data=caught.value))
 
 
 def test_the_output_may_not_become_a_part_of_the_input(folder):
