@@ -7,7 +7,8 @@ from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.batch.layout import Step
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import Row
-from cargo_prefect.records.prompt_function import place_of
+from cargo_prefect.records.prompt_function import PromptFunction, place_of
+from cargo_prefect.records.sheet_cells import Unusable
 
 
 class Skip(NamedTuple):
@@ -31,6 +32,8 @@ class Selection:
             has_failed = row[step.status] != "skipped"
             if (self._where and has_failed) or self._needs(step, row):
                 return _lacking(step)
+        if self._where and Unusable in map(type, row.values()):
+            _refuse_missing_cells(self._where, row)
         try:
             return None if self._where is None or self._where(dict(row)) else Skip(None)
         except Exception as error:
@@ -48,6 +51,14 @@ class Selection:
             return function.depends_on(row, step.answer)
         answer = step.answer.casefold()
         return any(f"{field.casefold()}.".startswith(f"{answer}.") for field in self._prompt.fields)
+
+
+def _refuse_missing_cells(where: Callable[[Mapping[str, Any]], Any], row: Row) -> None:
+    """Refuse a row if `where` goes by a cell that only looks blank, as a formula with no result does."""
+    verdict = PromptFunction(lambda row: str(bool(where(row))))
+    for column, cell in row.items():
+        if type(cell) is Unusable and not cell and verdict.depends_on(row, column):
+            raise InputError(cell.problem)
 
 
 def _lacking(step: Step) -> Skip:

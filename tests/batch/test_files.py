@@ -53,6 +53,14 @@ async def test_a_function_that_needs_an_uncalculated_formula_spends_nothing(run,
     assert (await run(path, prompt=lambda row: row["Company"])).sent == 1
 
 
+@pytest.mark.parametrize("where", [lambda row: row["Site"] != "", lambda row: all(row.values())])
+async def test_where_does_not_take_an_uncalculated_formula_for_a_blank(run, tmp_path, where):
+    path = save(tmp_path / "in.xlsx", [["Company", "Site"], ["Ash", "=A2"]])
+    with pytest.raises(InputError, match="cell B2 has no saved result"):
+        await run(path, where=where)
+    assert (await run(path, where=lambda row: row["Company"])).sent == 1
+
+
 @pytest.mark.parametrize(("name", "has_mark"), [("in.xlsx", True), ("marked.csv", True), ("in.csv", False)])
 async def test_csv_has_a_byte_order_mark_if_the_input_came_from_excel(run, tmp_path, name, has_mark):
     save(tmp_path / "in.xlsx", [["Company"], ["Zoë"]])
