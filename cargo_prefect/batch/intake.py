@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
@@ -16,6 +16,7 @@ from cargo_prefect.batch.selection import Selection
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt, Source
 from cargo_prefect.records.pages import PAGE_BYTES, in_pages, size_of
+from cargo_prefect.records.sheet_cells import has_sheet_cells
 
 Row = dict[str, Any]
 Page = tuple[list[bytes], list[str]]
@@ -44,6 +45,8 @@ class Intake:
     characters: int = 0
     is_from_excel: bool = False
     """Whether the chain began with a workbook, or with a file that has a byte-order mark."""
+    has_sheet_cells: bool = False
+    """Whether a cell has a number format, or was added for a link."""
     has_other_spellings: bool = False
     """Whether a template's prompt has a cell that is not in its standard spelling."""
 
@@ -97,7 +100,7 @@ def read_input(
 ) -> Intake:
     intake = Intake(salt)
     with reading(source, limit) as records:
-        _read_pages(intake, records, source.describe, prompt, selection)
+        _read_pages(intake, records, source, prompt, selection)
     if not (intake.total or intake.total_skipped) and limit != 0:
         source.refuse_if_blank()
     intake.columns, intake.is_from_excel = source.columns, source.is_from_excel
@@ -115,7 +118,7 @@ def read_input(
 def _read_pages(
     intake: Intake,
     records: Iterator[tuple[int, Row]],
-    describe: Callable[[int], str],
+    source: Source | EarlierRows,
     prompt: Prompt,
     selection: Selection,
 ) -> None:
@@ -134,12 +137,14 @@ def _read_pages(
                     rows.append(row)
                     characters += len(text)
             except InputError as error:
-                raise InputError(f"At {describe(where)}: {error}") from error.__cause__
+                raise InputError(f"At {source.describe(where)}: {error}") from error.__cause__
             size += size_of(row.values())
             if size + characters > PAGE_BYTES or len(rows) + len(skipped) == _PAGE_ROWS:
                 break
         if not (rows or skipped):
             break
+        if source.is_from_excel and not intake.has_sheet_cells:
+            intake.has_sheet_cells = has_sheet_cells(rows)
         if not (prompt.function or intake.has_other_spellings):
             intake.has_other_spellings = list(map(prompt.standardise, rows, prompts)) != prompts
         try:

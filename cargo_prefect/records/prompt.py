@@ -14,7 +14,7 @@ from cargo_prefect.records.cells import (
     with_line_feeds,
 )
 from cargo_prefect.records.prompt_function import PromptFunction
-from cargo_prefect.records.sheet_cells import Formatted, Unusable, as_stored
+from cargo_prefect.records.sheet_cells import Unusable
 
 _TOKEN = re.compile(
     r"""
@@ -85,16 +85,11 @@ class Prompt:
         for column in self.columns:
             _text_of(row.get(column))
 
-    def render_as_stored(self, row: Mapping[str, Any]) -> str | None:
-        """The prompt that a sheet's row had when its formats and links were not read, if it had one."""
+    def try_render(self, row: Mapping[str, Any]) -> str | None:
+        """The prompt for a row that the user did not give, or None if a function cannot take it."""
         if self.function:
-            return self.function.try_render(as_stored(row))
-        return self._format % tuple(map(as_shown, self._cells(as_stored(row))))
-
-    def formats_say_more(self, row: Mapping[str, Any]) -> bool:
-        """Whether a number format gives the row's prompt another meaning, as `15%` does."""
-        cells = (names.cell_in(row, column) for column in self.columns)
-        return any(isinstance(cell, Formatted) and cell.says_more for cell in cells)
+            return self.function.try_render(row)
+        return self._format % tuple(map(as_shown, self._cells(row)))
 
     def is_renaming_of(self, other: "Prompt") -> bool:
         """Whether two templates are the same but for the names of their fields."""

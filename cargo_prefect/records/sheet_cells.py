@@ -1,13 +1,14 @@
 """Cells of a sheet that have more to them than a value. To a user's function, each is a number or text."""
 
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, Self
 
 # Digits with leading zeros or in groups, as in 00000 or (###) ###-####, and no decimals or thousands.
 _IDENTIFIER = re.compile(r"(?!.*(?:[%/]|[0#][.,]|[.,][0#]|[eE][+-])).*(?:0[0#]|[0#][-\\\" )]+[0#])")
-_BARE_NUMBER = re.compile(r"-?(?:0|[1-9][\d,]*)(?:\.\d+)?|\([\d,.]+\)")
+_BARE_NUMBER = re.compile(r"-?(?:0|[1-9][\d,]*)(?:\.\d+)?|\((?:0|[1-9][\d,]*)(?:\.\d+)?\)")
 
 
 class Formatted:
@@ -17,6 +18,10 @@ class Formatted:
     code: str
 
     def __repr__(self) -> str:
+        return self._shown
+
+    @cached_property
+    def _shown(self) -> str:
         from xlfmt import format_value
 
         text = str(format_value(self.stored, self.code)).strip()
@@ -26,7 +31,7 @@ class Formatted:
         return f"-{text}" if is_only_coloured else text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return formatted, (self.stored, self.code)
+        return formatted, (self.stored, self.code), vars(self)
 
     @property
     def exported(self) -> int | float | str:
@@ -34,9 +39,12 @@ class Formatted:
         return repr(self) if type(self.stored) is int and _is_identifier(self.code) else self.stored
 
     @property
-    def says_more(self) -> bool:
-        """Whether the format does more than round the number and group its digits."""
-        return not _BARE_NUMBER.fullmatch(repr(self)) or bool(re.search(r",(?![#0?])", self.code))
+    def is_only_respelt(self) -> bool:
+        """Whether the sheet shows this very number and no more, as `1,200.00` does. Excel has 15 digits."""
+        if not _BARE_NUMBER.fullmatch(text := repr(self)):
+            return False
+        shown = float(text.replace(",", "").replace("(", "-").rstrip(")"))
+        return shown in (self.stored, float(f"{self.stored:.15g}"))
 
 
 class _FormattedInt(Formatted, int):
@@ -75,10 +83,39 @@ class Unusable(str):
         return cell
 
 
-def as_stored(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row without its number formats and link columns, which is how release 0.1.0 read it."""
-    return {
-        name: cell.stored if isinstance(cell, Formatted) else cell
-        for name, cell in row.items()
-        if not isinstance(cell, Address)
+def as_stored(row: dict[str, Any], columns: Iterable[str]) -> dict[str, Any]:
+    """The row without the number formats of these columns."""
+    return _replacing_formatted(row, columns, lambda cell: cell.stored)
+
+
+def as_exported(row: dict[str, Any], columns: Iterable[str]) -> dict[str, Any]:
+    """The row with these columns as an output holds them."""
+    return _replacing_formatted(row, columns, lambda cell: cell.exported)
+
+
+def without_respelling(row: dict[str, Any], columns: Iterable[str]) -> dict[str, Any]:
+    """The row without those formats of these columns that only respell a number."""
+    return _replacing_formatted(row, columns, lambda cell: cell.stored if cell.is_only_respelt else cell)
+
+
+def without_links(row: dict[str, Any]) -> dict[str, Any]:
+    """The row without the columns that were added for links."""
+    return {name: cell for name, cell in row.items() if not isinstance(cell, Address)}
+
+
+def has_sheet_cells(rows: Iterable[dict[str, Any]]) -> bool:
+    """Whether any cell has a number format, or was added for a link."""
+    kinds = set(map(type, chain.from_iterable(map(dict.values, rows))))
+    return any(issubclass(kind, Formatted | Address) for kind in kinds)
+
+
+def _replacing_formatted(
+    row: dict[str, Any], columns: Iterable[str], replace: Callable[[Formatted], Any]
+) -> dict[str, Any]:
+    """A copy of the row with other cells for its formatted ones, or the row itself if none changes."""
+    changed = {
+        name: new
+        for name in columns
+        if isinstance(cell := row.get(name), Formatted) and (new := replace(cell)) is not cell
     }
+    return row | changed if changed else row

@@ -4,14 +4,15 @@ A row without an answer goes back through the job's versions, newest first, and 
 it finds. It may do so only if the user chose `reuse` at every edit on the way that changed its prompt.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from typing import NamedTuple
 
 from cargo_prefect.batch.answers import Answer, Policy
 from cargo_prefect.batch.definition import Definition, PromptVersion
 from cargo_prefect.batch.edits.earlier import EarlierPrompt, earlier_prompts, name_of_cells
+from cargo_prefect.batch.edits.formats import Changes, FormatChanges
 from cargo_prefect.batch.intake import Intake, Row
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Link, Links, link_name
@@ -20,7 +21,6 @@ from cargo_prefect.batch.keys import keyer
 from cargo_prefect.batch.options import OnChange
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt
-from cargo_prefect.records.cells import is_unicode
 
 _STRICTNESS: tuple[OnChange, ...] = ("reuse", "stop", "ask_again")
 
@@ -43,10 +43,11 @@ class Matches:
     waiting: set[bytes] = field(default_factory=set)
     """The keys of those rows."""
     function_changed: bool = False
-    formatted: set[bytes] = field(default_factory=set)
-    """Prompts that have an answer only to their numbers as stored, where the sheet's formats say more."""
+    formatted: int = 0
+    """Prompts that have an answer only under other number formats, about which the user has not decided."""
     unanswered: int = 0
     """Rows with no answer to any prompt."""
+    unanswered_places: Spool[list[int]] = field(default_factory=Spool)
     at_stake: set[bytes] = field(default_factory=set)
     """Prompts whose row has an answer only to an earlier one, about which the user has not decided."""
     versions_at_stake: set[PromptVersion] = field(default_factory=set)
@@ -109,7 +110,24 @@ class _History:
         self.steps.append(_Step(version.id, keys, choice))
 
 
-class Matcher:
+def match(
+    job: Job, policy: Policy, definition: Definition, prompt: Prompt, intake: Intake, choice: OnChange
+) -> Matches:
+    """Match an input with a job's answers. `choice` decides about number formats that have changed."""
+    formats = FormatChanges(job, policy, definition, prompt, intake)
+    matcher = partial(_Matcher, job, policy, definition, prompt, intake, formats)
+    matches = matcher(Changes()).match()
+    changes = formats.find(matches.unanswered_places)
+    if choice == "stop":
+        matches.formatted = len(changes.replaced)
+        return matches
+    if choice == "reuse" and changes.reusable:
+        matches = matcher(changes).match()
+    matches.links.append(changes.links(reused=choice == "reuse"))
+    return matches
+
+
+class _Matcher:
     """Matches an input with a job's answers, as its definition says."""
 
     def __init__(
@@ -119,9 +137,10 @@ class Matcher:
         definition: Definition,
         prompt: Prompt,
         intake: Intake,
-        choice: OnChange,
+        formats: FormatChanges,
+        reused_formats: Changes,
     ) -> None:
-        self._choice = choice
+        self._formats, self._reused_formats = formats, reused_formats
         self._job, self._links, self._policy = job, Links(job), policy
         self._prompt, self._intake, self._current = prompt, intake, definition.current
         self._earlier = earlier_prompts(definition, intake.columns)
@@ -137,23 +156,26 @@ class Matcher:
         intake = self._intake
         intake.use_salt(self._current.salt)
         is_plain = not (self._prompt.function or self._earlier or self._other_salts)
-        may_be_reread = intake.is_from_excel and self._job.has_answers()
-        if not is_plain or intake.has_other_spellings or may_be_reread or self._links.exist():
+        if not is_plain or intake.has_other_spellings or intake.has_sheet_cells or self._links.exist():
             self._open = self._job.open_keys()
             for keys, texts, rows in intake.pages():
                 page = self._find_same(keys, texts, rows)
-                if may_be_reread:
-                    self._find_unformatted(page, texts)
                 self._find_earlier(page)
                 self._keep_what_was_reused(page)
                 self._record(page)
         return self._matches
 
-    def _find_same(self, keys: list[bytes], texts: list[str], rows: list[Row]) -> _Page:
+    def _find_same(self, keys: list[bytes], shown: list[str], as_read: list[Row]) -> _Page:
+        rows, texts = self._formats.plain(as_read), list(shown)
+        respelt = [] if rows is as_read else [at for at, row in enumerate(rows) if row is not as_read[at]]
+        for at in respelt:
+            texts[at] = self._prompt.try_render(rows[at]) or shown[at]
         standard, key_of = list(map(self._prompt.standardise, rows, texts)), keyer(self._current.salt)
-        names = keys if standard == texts else list(map(key_of, standard))
+        names = keys if standard == shown else list(map(key_of, standard))
         linked = self._links.follow(names)
         same = [{key, name, *linked[name]} for key, name in zip(keys, names, strict=True)]
+        for at in respelt:
+            same[at].add(key_of(texts[at]))
         page = _Page(keys, names, rows, same)
         page.new_links = {
             (name, key) for name, key in zip(names, keys, strict=True) if key not in {name, *linked[name]}
@@ -162,9 +184,11 @@ class Matcher:
         for other_key_of in map(keyer, self._other_salts):
             places = [at for at in range(len(keys)) if not self._is_paid(same[at], page)]
             starts = {at: {other_key_of(standard[at]), other_key_of(texts[at])} for at in places}
-            for at, found in self._follow(starts, 1).items():
+            for at, found in self._links.spread(starts, 1).items():
                 same[at] |= found
             self._load(page, (same[at] for at in places))
+        self._add_kept(page, dict(enumerate(names)), dict(enumerate(same)))
+        page.new_links.update(self._formats.links_from_stored(rows, names))
         if self._prompt.function:
             cells = [name_of_cells(self._current, row) for row in rows]
             made = self._links.follow(cells)
@@ -173,31 +197,13 @@ class Matcher:
             page.new_links |= new
         return page
 
-    def _find_unformatted(self, page: _Page, texts: list[str]) -> None:
-        """Find the answers that a sheet's rows got when its number formats were not read, or not there.
-
-        `1,200` takes the answer to `1200`. Whether `15%` takes the answer to `0.15` is the user's choice.
-        """
-        key_of, old = keyer(self._current.salt), {}
-        for at, row in enumerate(page.rows):
-            if not self._is_paid(page.same[at], page):
-                text = self._prompt.render_as_stored(row)
-                if text and text != texts[at] and is_unicode(text):
-                    old[at] = key_of(text)
-        self._load(page, [set(old.values())])
-        for at, key in old.items():
-            if not self._is_paid({key}, page) or (
-                key not in self._open and self._policy.is_expired(page.stored[key])
-            ):
-                continue
-            if self._choice == "reuse" or not self._prompt.formats_say_more(page.rows[at]):
-                page.same[at].add(key)
-            elif self._choice == "stop" and key not in self._todays_keys:
-                self._matches.formatted.add(page.keys[at])
-
-    @cached_property
-    def _todays_keys(self) -> set[bytes]:
-        return {key for keys, _ in self._intake.prompts for key in keys}
+    def _add_kept(self, page: _Page, names: dict[int, bytes], found: Mapping[int, set[bytes]]) -> None:
+        """To keys that have no answer, add those whose answers were kept when a number format changed."""
+        if self._formats.applies:
+            unpaid = {at: name for at, name in names.items() if not self._is_paid(found[at], page)}
+            for at, keys in self._formats.kept(unpaid, self._reused_formats).items():
+                found[at].update(keys)
+            self._load(page, (found[at] for at in unpaid))
 
     def _find_earlier(self, page: _Page) -> None:
         """Take the rows that lack a usable answer back through the job's versions."""
@@ -242,8 +248,9 @@ class Matcher:
             at: pair for at in histories if earlier.can_be_matched and (pair := earlier.name(page.rows[at]))
         }
         names = {at: name for at, (name, _) in pairs.items()}
-        found = self._follow({at: set(pair) for at, pair in pairs.items()}, steps)
+        found = self._links.spread({at: set(pair) for at, pair in pairs.items()}, steps)
         self._load(page, found.values())
+        self._add_kept(page, names, found)
         if earlier.has_another_column:
             # That column may have changed or left the input, since a past run noted the row's name.
             notes = {
@@ -251,10 +258,10 @@ class Matcher:
                 for at, history in histories.items()
                 if not self._is_paid(found.get(at, set()), page)
             }
-            noted = {at: led_to - notes[at] for at, led_to in self._follow(notes, 1).items()}
+            noted = {at: led_to - notes[at] for at, led_to in self._links.spread(notes, 1).items()}
             noted = {at: its_names for at, its_names in noted.items() if len(its_names) == 1}
             names |= {at: min(its_names) for at, its_names in noted.items()}
-            found |= self._follow(noted, steps)
+            found |= self._links.spread(noted, steps)
             self._load(page, found.values())
         return names, found
 
@@ -321,6 +328,7 @@ class Matcher:
                 matches.still_open |= in_flight
                 matches.waiting.add(own)
         matches.unanswered += len(unanswered)
+        matches.unanswered_places.append(list(unanswered))
         for at, version in page.undecided:
             if at in unanswered:
                 matches.at_stake.add(page.names[at])
@@ -328,13 +336,6 @@ class Matcher:
         matches.links.append(list(page.new_links))
         matches.copies.append(copies)
         matches.reused.append([(page.names[at], page.keys[at], keys) for at, keys in page.reused.items()])
-
-    def _follow(self, found: dict[int, set[bytes]], steps: int) -> dict[int, set[bytes]]:
-        """For each row, its names and every key that they lead to in so many steps."""
-        for _ in range(steps):
-            linked = self._links.follow(key for keys in found.values() for key in keys)
-            found = {at: keys.union(*(linked[key] for key in keys)) for at, keys in found.items()}
-        return found
 
     def _load(self, page: _Page, keys: Iterable[set[bytes]]) -> None:
         page.stored |= self._job.answers(list(set().union(*keys) - page.stored.keys()))

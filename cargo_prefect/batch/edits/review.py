@@ -11,7 +11,7 @@ from cargo_prefect.api.errors import AgentChangedError, InputError, PermissionDe
 from cargo_prefect.batch.answers import Policy
 from cargo_prefect.batch.definition import Definition, PromptVersion, salt_for, settings_digests, shape_of
 from cargo_prefect.batch.edits.earlier import earlier_prompts
-from cargo_prefect.batch.edits.matching import Matcher, Matches
+from cargo_prefect.batch.edits.matching import Matches, match
 from cargo_prefect.batch.edits.revision import Asking, generation_for, generation_to_reuse
 from cargo_prefect.batch.edits.upgrade import OldAnswers
 from cargo_prefect.batch.intake import Intake
@@ -91,8 +91,8 @@ class Edits:
             )
         if matches.formatted:
             raise PromptChangedError(
-                f"Job {self.request.job!r} was asked with numbers such as 0.15 or 2134, which its sheet "
-                f"shows as 15% or 02134, and would pay again for {_answers(len(matches.formatted))}. "
+                f"Job {self.request.job!r} was asked with other number formats or links than its input has "
+                f"now, such as 0.15 for 15%, and would pay again for {_answers(matches.formatted)}. "
                 "Nothing was spent. " + _CHOICES.format(option="on_prompt_change")
             )
         await self._refuse_if_unmatched(definition, matches, intake)
@@ -135,10 +135,8 @@ class Edits:
         return await self.journal.do(store)
 
     async def _match(self, definition: Definition, intake: Intake) -> Matches:
-        matcher = Matcher(
-            self.job, self.policy, definition, self.prompt, intake, self.request.on_prompt_change
-        )
-        return await self.journal.do(matcher.match)
+        choice = self.request.on_prompt_change
+        return await self.journal.do(match, self.job, self.policy, definition, self.prompt, intake, choice)
 
     async def _generation(self, stored: Definition | None) -> tuple[str, bool]:
         """The generation of this run's answers, and whether it keeps those of changed settings."""

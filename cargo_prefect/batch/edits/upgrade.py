@@ -21,8 +21,9 @@ from cargo_prefect.batch.routes import batch_results
 from cargo_prefect.chat.pack import item_output, prompts_in_pack
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.records import Prompt
-from cargo_prefect.records.cells import as_text, is_unicode
+from cargo_prefect.records.cells import as_text
 from cargo_prefect.records.names import cell_in
+from cargo_prefect.records.sheet_cells import as_stored, without_links
 
 _QUESTIONS = 5
 _BATCHES_EXAMINED = 20
@@ -73,10 +74,9 @@ class OldAnswers:
     def _any_row_was_asked(self, salt: str) -> bool:
         in_flight, key_of = set(map(row_key, self.job.open_keys() | self.job.tried_keys())), keyer(salt)
         for _, texts, rows in self.intake.pages():
-            if self.intake.is_from_excel:
-                texts += [
-                    text for text in map(self.prompt.render_as_stored, rows) if text and is_unicode(text)
-                ]
+            if self.intake.has_sheet_cells:  # Release 0.1.0 read neither formats nor links.
+                as_read = (without_links(as_stored(row, row)) for row in rows)
+                texts += filter(None, map(self.prompt.try_render, as_read))
             keys = list(map(key_of, texts))
             times = (
                 outcome.answered_at for each in self.job.answers(keys).values() for outcome in each.history()

@@ -9,11 +9,14 @@ A link leads from a name to a key. Links are only ever added, so two journals' l
 | A digest of a row's key and its prompt's version | The keys whose answers it reuses |
 | The same, with an earlier version that had another column | The row's name under that version |
 | A digest of an earlier prompt's name | The standard keys of the rows that took over its answer |
+| A digest of the name of a row's numbers as stored | Its names under the number formats that it has had |
+| Digests of a reformatted row's name | The names that it replaced, and the keys whose answers it kept |
 """
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -23,6 +26,7 @@ from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.schema import links
 
 Link = tuple[bytes, bytes]
+T = TypeVar("T")
 
 
 class Links:
@@ -66,6 +70,13 @@ class Links:
         found: defaultdict[bytes, set[bytes]] = defaultdict(set)
         for name, key in self._from(list(set(names))):
             found[name].add(key)
+        return found
+
+    def spread(self, found: dict[T, set[bytes]], steps: int) -> dict[T, set[bytes]]:
+        """For each set of names, those names and every key that they lead to in so many steps."""
+        for _ in range(steps):
+            linked = self.follow(key for keys in found.values() for key in keys)
+            found = {at: keys.union(*(linked[key] for key in keys)) for at, keys in found.items()}
         return found
 
     @reconnecting
