@@ -18,7 +18,6 @@ from prefect.settings import get_current_settings
 from prefect.utilities.context import get_task_and_flow_run_ids
 
 from cargo_prefect import markup
-from cargo_prefect.markup import sample_size as sample_size
 
 logger = logging.getLogger("prefect.cargo")
 

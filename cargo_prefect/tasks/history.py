@@ -11,9 +11,9 @@ from prefect import get_run_logger
 from prefect.client.schemas.objects import FlowRun
 
 from cargo_prefect.api.errors import InputError, near_matches
-from cargo_prefect.markup import first_rows, paragraph, readable
+from cargo_prefect.markup import first_rows, paragraph, readable, sample_size
 from cargo_prefect.records import Prompt, Source
-from cargo_prefect.reporting.artifacts import Artifact, sample_size
+from cargo_prefect.reporting.artifacts import Artifact
 from cargo_prefect.reporting.events import emit
 from cargo_prefect.tasks.folders import ResultsFolder
 from cargo_prefect.tasks.runs import local_attempts, read_parents
