@@ -10,12 +10,12 @@ from cargo_prefect.agents.events import Event
 from cargo_prefect.agents.file_index import PENDING
 from cargo_prefect.agents.knowledge import items_of, read_stored
 from cargo_prefect.agents.knowledge_upload import INDEX_TIMEOUT, store_knowledge
-from cargo_prefect.agents.spec import KNOWLEDGE_SLUG, OUTPUT_SLUG, AgentSpec
+from cargo_prefect.agents.overrides import as_overrides, settings_to_test
+from cargo_prefect.agents.spec import KNOWLEDGE_SLUG, AgentSpec
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InputError, near_matches
-from cargo_prefect.api.prompts import render
 from cargo_prefect.api.releases import Release
 from cargo_prefect.api.resolve_secrets import BlockResolver
 from cargo_prefect.batch.definition import settings_digests
@@ -120,26 +120,10 @@ async def candidate_of(
             stored = replace(desired, knowledge=knowledge)
         return await settings_to_test(client, stored.settings, schema, may_write=may_write)
 
-    identity = await _identity(client, desired.found, _for_messages(wanted, schema, may_write))
+    identity = await _identity(client, desired.found, as_overrides(wanted, schema, may_write))
     return Candidate(
         name, prompt, schema, wanted["languageModelSlug"], size if size != 1 else None, identity, prepare
     )
-
-
-async def settings_to_test(
-    client: CargoClient, wanted: JSON, schema: OutputSchema | None, *, may_write: bool
-) -> JSON:
-    """A release that is not live, as a message's overrides."""
-    settings = _for_messages(wanted, schema, may_write)
-    if not may_write and "{{" in wanted.get("systemPrompt", ""):  # It may refer to what has been taken away.
-        settings["systemPrompt"] = await render(client, wanted["systemPrompt"], wanted)
-    return settings
-
-
-def _for_messages(wanted: JSON, schema: OutputSchema | None, may_write: bool) -> JSON:
-    settings = message_settings(wanted) | ({"output": schema.output} if schema else {})
-    resources = [resource for resource in wanted["resources"] if resource["slug"] != OUTPUT_SLUG]
-    return settings if may_write else without_writes(settings | {"resources": resources})
 
 
 async def _identity(client: CargoClient, found: FoundAgent, settings: JSON) -> JSON:

@@ -8,13 +8,13 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
-from cargo_prefect.agents.candidates import settings_to_test
 from cargo_prefect.agents.cases import Judge
 from cargo_prefect.agents.desired import DesiredAgent
 from cargo_prefect.agents.events import CaseResult, GateReport, OnEvent, emit
 from cargo_prefect.agents.gate_chats import CHAT_NAME, GateChats
-from cargo_prefect.agents.gate_table import GateTable, WatchJob
+from cargo_prefect.agents.overrides import settings_to_test
 from cargo_prefect.agents.spec import AgentSpec, Case, Gate, Harness, listed
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.base import JSON
@@ -29,13 +29,20 @@ from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.scratch import harness_of, scratch_destination
 from cargo_prefect.chat.wait import wait_for_reply
 
+if TYPE_CHECKING:
+    from cargo_prefect.agents.gate_table import GateTable, WatchJob
+
 
 class GateRun:
     """One run of a gate. It checks the cases when it is made, and spends only in `passed`."""
 
     def __init__(self, spec: AgentSpec, base: JSON, wanted: JSON, settle: float) -> None:
         self._gate, self._settle = Gate.of(spec.gate), settle
-        self.table = None if self._gate.table is None else GateTable(spec, settle)
+        self.table: GateTable | None = None
+        if self._gate.table is not None:
+            from cargo_prefect.agents import gate_table  # It brings the bulk engine, which is slow to import.
+
+            self.table = gate_table.GateTable(spec, settle)
         self._schema = spec.answer_schema() or OutputSchema.of_output(wanted["output"])
         self._harness_keys = tuple(Harness.of(spec.harness).to_json()) if spec.harness else ()
         cases = listed(Case, self._gate.cases)
@@ -53,7 +60,7 @@ class GateRun:
         agent: Agent,
         desired: DesiredAgent,
         on_event: OnEvent | None,
-        watch: WatchJob | None,
+        watch: "WatchJob | None",
     ) -> AsyncIterator[None]:
         """Run the cases, then the table, and enter only if they pass. The caller holds the agent's lock."""
         chats = GateChats(client, agent)
