@@ -33,8 +33,8 @@ def overview(results: Sequence[CandidateResult]) -> Table:
         "Accuracy",
         "95% interval",
         "Failed",
-        "Credits/1,000 rows",
-        "Time/message",
+        "Credits for 1,000 rows",
+        "Latency",
     ]
     rows = [
         [

@@ -181,7 +181,9 @@ def _is_worth_retrying(task: Task[..., Any], task_run: TaskRun, state: State[Any
 def _run_name(task: str, parameters: Mapping[str, Any]) -> str:
     """Name a task run for its subject, such as "run_batch: Account scorer"."""
     subject = next((parameters[key] for key in _SUBJECTS if parameters.get(key) is not None), "")
-    if "spec" in parameters and isinstance(subject, (str, os.PathLike)):
+    if isinstance(subject, (str, os.PathLike)) and (
+        "spec" in parameters or Path(subject).suffix in (".yaml", ".yml")
+    ):
         with contextlib.suppress(Exception):  # The task itself says what is wrong with the file.
             subject = read_yaml(Path(subject)).value["name"]
     name = getattr(subject, "agent_name", None) or getattr(subject, "name", subject)
