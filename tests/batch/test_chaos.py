@@ -175,7 +175,9 @@ async def test_a_packed_row_is_billed_again_only_as_the_run_reports(run, cargo, 
             asked_in[prompt].append(len(charge.prompts))
     twice = [sizes for prompt, sizes in asked_in.items() if len(sizes) > 1 and not is_spoilt(prompt)]
     assert (len(twice), {sizes[1] for sizes in twice}) == (result.audit.sample, {1})
-    assert all(sizes == sorted(set(sizes), reverse=True) for sizes in asked_in.values())
+    # A run that resumes the audit may put a row that its wave failed in another of the wave's packs.
+    after_waves = (sizes[max(0, sizes.count(5) - 1) :] for sizes in asked_in.values())
+    assert all(sizes == sorted(set(sizes), reverse=True) for sizes in after_waves)
 
 
 @pytest.mark.anyio
