@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,18 +21,18 @@ async def map_concurrently(
         async with slots:
             return await work(item)
 
-    tasks = [asyncio.ensure_future(run(item)) for item in items]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    return await _all_or_none(map(run, items))
 
 
 async def both(first: Awaitable[T], second: Awaitable[R]) -> tuple[T, R]:
     """Await two things at once. The failure of one stops the other."""
-    tasks = asyncio.ensure_future(first), asyncio.ensure_future(second)
+    results = await _all_or_none([first, second])
+    return results[0], results[1]
+
+
+async def _all_or_none(work: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Await all at once. At the first failure, or a cancellation, cancel the rest and wait for them."""
+    tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
     finally:

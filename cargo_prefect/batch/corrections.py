@@ -102,9 +102,9 @@ def read_corrections(
     notice: Callable[[str], None],
 ) -> Corrections:
     """Read and check `request.corrections`, and match them with the input's rows."""
-    corrections = Corrections(WrittenForm(schema) if schema else None)
     if request.corrections is None:
-        return corrections
+        return Corrections(None)
+    corrections = Corrections(WrittenForm(schema) if schema else None)
     _refuse_the_output(request.corrections, request.to)
     source, rows = _read_table(request.corrections, prompt.fields)
     # A function that has met no row has shown no columns.

@@ -61,10 +61,10 @@ async def evaluate(
     if labelled.not_compared:
         columns = ", ".join(map(repr, labelled.not_compared))
         report.notes.append(f"Not compared, for holding sentences: {columns}. `expected` chooses the fields.")
-    run = _Run(client, evaluation, labelled, report, hooks, len(candidates))
+    run = _Run(client, evaluation, labelled, report, hooks, len(candidates), began_at)
     async with scratch_agent(client, evaluation.as_batch(), run.hooks) as scratch:
         for number, candidate in enumerate(candidates):
-            await run.ask(number, candidate, scratch, began_at)
+            await run.ask(number, candidate, scratch)
     with contextlib.suppress(CargoError):  # It is only housekeeping, and the next evaluation tries again.
         await remove_abandoned(client, await client.list_agents(), evaluation.as_batch(), hooks)
     problem = await asyncio.to_thread(run.finish, candidates, output)
@@ -85,11 +85,12 @@ class _Run:
         report: EvaluationReport,
         hooks: Hooks,
         candidate_count: int,
+        began_at: float,
     ) -> None:
         self._client, self._evaluation, self._labelled = client, evaluation, labelled
         self._report, self._hooks, self._total = report, hooks, candidate_count * report.rows
         self._marked: dict[int, list[scoring.Marked]] = {}
-        self._failed = 0
+        self._began_at, self._failed = began_at, 0
         self._must_stop = False
         self._asked: set[object] = set()
         self._paid: dict[str, Paid] = {}
@@ -99,14 +100,14 @@ class _Run:
         self._paid |= by_run
         self._hooks.paid(by_run)
 
-    async def ask(self, number: int, candidate: Candidate, scratch: ScratchAgent, began_at: float) -> None:
+    async def ask(self, number: int, candidate: Candidate, scratch: ScratchAgent) -> None:
         """Get one candidate's answers and mark them, or else note why it is unfinished."""
         report = self._report
         if self._must_stop:
             report.unfinished[candidate.name] = "The evaluation had stopped."
             return
         try:
-            result, problem = await self._answers(number, candidate, scratch, began_at), None
+            result, problem = await self._answers(number, candidate, scratch), None
         except BatchError as error:
             result, problem = error.result, str(error).removeprefix(f"Job {report.job!r}: ")
         except CargoError as error:
@@ -171,12 +172,12 @@ class _Run:
             report.output = output.label
         return ""
 
-    async def _answers(
-        self, number: int, candidate: Candidate, scratch: ScratchAgent, began_at: float
-    ) -> BatchResult:
+    async def _answers(self, number: int, candidate: Candidate, scratch: ScratchAgent) -> BatchResult:
         report, schema = self._report, candidate.schema
         settings = await candidate.prepare(scratch.agent.uuid)
-        variant = scratch.variant(report.agent_name, settings, [candidate.identity, candidate.pack], began_at)
+        variant = scratch.variant(
+            report.agent_name, settings, [candidate.identity, candidate.pack], self._began_at
+        )
         prompts = tuple(row.prompts[number] for row in self._labelled.rows)
         is_twin = (variant.digest, prompts) in self._asked
         self._asked.add((variant.digest, prompts))

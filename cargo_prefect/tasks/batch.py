@@ -82,7 +82,7 @@ async def _run_batch(client: CargoClient, request: BatchRequest[AnswerT]) -> Bat
         InputError: Something is wrong with the input, or the prompt or agent has changed. No row was sent.
         BatchError: The run stopped early, or too many rows failed. It has the `result` so far.
     """
-    async with within_run(client, request, request.concurrency_limit) as (hooks, report):
+    async with within_run(client, request) as (hooks, report):
         call = hooks.scope, flow_run.run_count, request.job
         hooks.progress, hooks.refreshes_own = report.progress, call in _finished_calls
         hooks.estimated_at = None if request.dry_run else _retrying_estimates.pop(call, None)
@@ -100,7 +100,7 @@ async def _estimate_batch(client: CargoClient, request: _EstimateRequest) -> Est
     estimate = estimate_batch(cargo, "Scorer", "accounts.csv", prompt="Score {Company}", job="scores")
     ```
     """
-    async with within_run(client, request, request.concurrency_limit) as (hooks, report):
+    async with within_run(client, request) as (hooks, report):
         if request.retry_failed or request.resend_unknown:
             call = hooks.scope, flow_run.run_count, request.job
             hooks.estimated_at = _retrying_estimates.setdefault(call, time.monotonic())
@@ -114,15 +114,9 @@ estimate_batch = with_fields_of(_EstimateRequest, _estimate_batch)
 
 
 @contextlib.asynccontextmanager
-async def within_run(
-    client: CargoClient, request: BatchRequest, limit: str | None = None
-) -> AsyncIterator[tuple[Hooks, BatchReport]]:
-    """Give a bulk run its hooks and slots, count what it pays, and track what it leaves on Cargo.
-
-    Args:
-        limit: The name of a global concurrency limit, to which the request's `concurrency` is lowered.
-    """
-    async with task_scope(client) as scope, _occupying(request, limit, scope):
+async def within_run(client: CargoClient, request: BatchRequest) -> AsyncIterator[tuple[Hooks, BatchReport]]:
+    """Give a bulk run its hooks and slots, count what it pays, and track what it leaves on Cargo."""
+    async with task_scope(client) as scope, _occupying(request, scope):
         scope.raise_if_stopped()
         name, job, journal = f"records of job {request.job!r}", request.job, request.journal
         what, payments = f"Job {job}", dict[str, Payment]()
@@ -162,9 +156,9 @@ def _left_nothing_open(error: BaseException) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _occupying(request: BatchRequest, name: str | None, scope: TaskScope) -> AsyncIterator[None]:
+async def _occupying(request: BatchRequest, scope: TaskScope) -> AsyncIterator[None]:
     """Hold one slot of the global limit for each record that may be in flight, for the whole run."""
-    if name is None or request.dry_run:
+    if (name := request.concurrency_limit) is None or request.dry_run:
         yield
         return
     try:

@@ -53,8 +53,10 @@ async def _evaluate_agent(client: CargoClient, request: _Request) -> EvaluationR
     Raises:
         EvaluationError: A cap or a fault left some candidate unfinished. It has the `report` of the others.
     """
-    batch = request.as_batch(agent=getattr(request.agent, "name", request.agent))
-    async with within_run(client, batch, request.concurrency_limit) as (hooks, shown):
+    batch = request.as_batch(
+        agent=getattr(request.agent, "name", request.agent), concurrency_limit=request.concurrency_limit
+    )
+    async with within_run(client, batch) as (hooks, shown):
         report = await variants.evaluate_agent(
             client,
             request.agent,
