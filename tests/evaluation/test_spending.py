@@ -212,11 +212,14 @@ async def test_a_job_between_two_candidates_can_be_cancelled_but_not_forgotten(
 
 
 async def test_what_is_collected_after_a_stop_is_in_the_total(evaluate, cargo):
-    cargo.configure(latency=0.2, credits_per_answer=1)
-    cargo.inject(Fault("status", "GET ai/messages/{uuid}", status=401))
+    cargo.configure(latency=600, credits_per_answer=1)
     hooks = Hooks()
+    run = asyncio.ensure_future(evaluate(4, hooks=hooks))
+    await until(lambda: len(cargo.ledger()) == 4)
+    cargo.inject(Fault("status", "GET ai/messages/{uuid}", status=401))
+    cargo.advance(600)
     with pytest.raises(EvaluationError) as caught:
-        await evaluate(4, hooks=hooks)
+        await run
     assert caught.value.report.credits == cargo.spent() == 4
 
     assert "Sent 0, 0 credits, after 4 credits earlier" in (await evaluate(4, hooks=hooks)).summary()
