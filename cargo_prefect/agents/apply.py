@@ -2,12 +2,12 @@
 
 import os
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
 from cargo_prefect.agents.desired import DesiredAgent, find_agent, read_desired
 from cargo_prefect.agents.events import Deployed, OnEvent, Plan, emit
 from cargo_prefect.agents.gate import GateRun
 from cargo_prefect.agents.gate_chats import GateChats
+from cargo_prefect.agents.gate_hooks import GateHooks
 from cargo_prefect.agents.knowledge_upload import INDEX_TIMEOUT
 from cargo_prefect.agents.planning import make_plan, release_description
 from cargo_prefect.agents.release_state import current_agent, go_live, refuse
@@ -18,9 +18,6 @@ from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.resolve_secrets import BlockResolver
-
-if TYPE_CHECKING:
-    from cargo_prefect.agents.gate_table import WatchJob
 
 SpecLike = AgentSpec | str | os.PathLike[str]
 
@@ -41,7 +38,7 @@ async def apply_agent(
     index_timeout: float = INDEX_TIMEOUT,
     resolve_block: BlockResolver | None = None,
     on_event: OnEvent | None = None,
-    watch_gate: "WatchJob | None" = None,
+    gate_hooks: GateHooks | None = None,
 ) -> Agent:
     """Make the deployed agent match `spec`. `force` discards unfinished edits in its draft."""
     seen = await _read(client, _as_spec(spec), resolve_block)
@@ -63,7 +60,8 @@ async def apply_agent(
         desired = await store_files(client, agent, desired, settle, index_timeout, on_event)
         if plan.deploys:
             settings, description = desired.settings, release_description(desired, plan)
-            async with gate.passed(client, agent, desired, on_event, watch_gate) if gate else nullcontext():
+            hooks = gate_hooks or GateHooks()
+            async with gate.passed(client, agent, desired, on_event, hooks) if gate else nullcontext():
                 agent = await go_live(
                     client, agent, desired.state, settings, description, force=force, settle=settle
                 )

@@ -83,14 +83,12 @@ class CaseResult(BaseModel):
         failure: Why it failed, or None if it passed.
         answer: What the agent wrote.
         credits: What it cost, or None if Cargo does not say.
-        question_uuid: The message that was paid for. An apply that finds it again does not pay again.
     """
 
     name: str
     failure: str | None = None
     answer: str = ""
     credits: float | None = None
-    question_uuid: str = ""
 
     @property
     def passed(self) -> bool:

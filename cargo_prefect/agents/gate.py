@@ -1,7 +1,7 @@
 """Testing a candidate release on a scratch agent, while the old release keeps serving.
 
-The scratch agent's chats are the only record of the answers. So they outlast a fault or a kill, and the
-next apply finds them there instead of paying again.
+The scratch agent's chats are the only record of the answers. So they outlast a fault, a kill, or a failure
+that is going to be retried, and the next apply finds them there instead of paying again.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from cargo_prefect.agents.cases import Judge
 from cargo_prefect.agents.desired import DesiredAgent
 from cargo_prefect.agents.events import CaseResult, GateReport, OnEvent, emit
 from cargo_prefect.agents.gate_chats import CHAT_NAME, GateChats
+from cargo_prefect.agents.gate_hooks import GateHooks
 from cargo_prefect.agents.overrides import settings_to_test
 from cargo_prefect.agents.spec import AgentSpec, Case, Gate, Harness, listed
 from cargo_prefect.api.agents import Agent
@@ -30,7 +31,7 @@ from cargo_prefect.chat.scratch import harness_of, scratch_destination
 from cargo_prefect.chat.wait import wait_for_reply
 
 if TYPE_CHECKING:
-    from cargo_prefect.agents.gate_table import GateTable, WatchJob
+    from cargo_prefect.agents.gate_table import GateTable
 
 
 class GateRun:
@@ -60,27 +61,32 @@ class GateRun:
         agent: Agent,
         desired: DesiredAgent,
         on_event: OnEvent | None,
-        watch: "WatchJob | None",
+        hooks: GateHooks,
     ) -> AsyncIterator[None]:
         """Run the cases, then the table, and enter only if they pass. The caller holds the agent's lock."""
         chats = GateChats(client, agent)
         remove = chats.remove
         try:
+            cases = (
+                await self._run_cases(client, agent, chats, desired.settings, hooks) if self._judges else []
+            )
             report = GateReport(
                 agent_name=agent.name,
-                cases=await self._run_cases(client, agent, chats, desired.settings) if self._judges else [],
+                cases=cases,
                 pass_rate=self._gate.pass_rate,
                 min_accuracy=self._gate.min_accuracy,
             )
             if self.table and report.passed:
-                report.evaluation = await self.table.evaluate(client, desired, on_event, watch)
+                report.evaluation = await self.table.evaluate(client, desired, on_event, hooks.watch_job)
             await confirm_locks()
             await emit(on_event, report)
             if not report.passed:
                 raise self._error(report)
             yield
         except CargoError as error:
-            remove = chats.remove if isinstance(error, GateError) else chats.end_heartbeats
+            remove = chats.end_heartbeats
+            if isinstance(error, GateError) and not await hooks.will_retry():
+                remove = chats.remove
             raise
         finally:
             await asyncio.shield(remove())
@@ -97,7 +103,7 @@ class GateRun:
         return GateError(f"{summary} Nothing was deployed.{which} {step}", report=report)
 
     async def _run_cases(
-        self, client: CargoClient, agent: Agent, chats: GateChats, wanted: JSON
+        self, client: CargoClient, agent: Agent, chats: GateChats, wanted: JSON, hooks: GateHooks
     ) -> list[CaseResult]:
         settings = await settings_to_test(client, wanted, self._schema, may_write=self._gate.actions)
         harness, settle = harness_of(wanted, self._harness_keys), self._settle
@@ -119,6 +125,7 @@ class GateRun:
             )
             handle = await message.find() or await message.send(destination, elect=False)
             chats.opened.add(handle.chat_uuid)
+            await hooks.paid(handle, None)
             return handle
 
         async def run_case(case: tuple[Judge, str]) -> CaseResult:
@@ -129,8 +136,7 @@ class GateRun:
                 if paid[judge.prompt]
                 else await await_with_grace(send(judge.prompt, name))
             )
-            result = await self._judge(client, judge, handle)
-            return result.model_copy(update={"question_uuid": handle.question_uuid})
+            return await self._judge(client, judge, handle, hooks)
 
         return await map_concurrently(
             run_case, zip(self._judges, self._chat_names(agent, destination), strict=True)
@@ -147,15 +153,19 @@ class GateRun:
             names.append(f"{CHAT_NAME} {digest(agent.uuid, candidate, judge.prompt, seen[judge.prompt])}")
         return names
 
-    async def _judge(self, client: CargoClient, judge: Judge, handle: MessageHandle) -> CaseResult:
+    async def _judge(
+        self, client: CargoClient, judge: Judge, handle: MessageHandle, hooks: GateHooks
+    ) -> CaseResult:
         schema = self._schema.source if self._schema else None
         try:
             answer = await wait_for_reply(client, handle, timeout=self._gate.timeout, output_schema=schema)
         except ReplyTimeoutError:
             return CaseResult(name=judge.name, failure=f"no answer after {self._gate.timeout:g} s")
         except ReplyError as error:
+            await hooks.paid(handle, error)
             # Without the chat's uuid, since the chat is about to be deleted.
             why = str(error).rpartition(f"{handle.chat_uuid}: ")[2]
             return CaseResult(name=judge.name, failure=why, answer=error.text, credits=error.credits)
+        await hooks.paid(handle, answer)
         failure = await judge.failure(answer)
         return CaseResult(name=judge.name, failure=failure, answer=answer.text, credits=answer.credits)

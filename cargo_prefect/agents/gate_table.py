@@ -4,26 +4,23 @@ import asyncio
 import contextlib
 import os
 import shlex
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
 
 from cargo_prefect.agents.candidates import candidate_of
 from cargo_prefect.agents.desired import DesiredAgent
 from cargo_prefect.agents.events import Notice, OnEvent, emit
+from cargo_prefect.agents.gate_hooks import WatchJob
 from cargo_prefect.agents.spec import AgentSpec, Gate
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import CargoError, EvaluationError, InputError
 from cargo_prefect.api.once import SETTLE
-from cargo_prefect.batch.options import BatchRequest, Hooks
+from cargo_prefect.batch.options import Hooks
 from cargo_prefect.evaluation.cleanup import remove_abandoned
 from cargo_prefect.evaluation.labelled import read_labelled
 from cargo_prefect.evaluation.options import Candidate, Evaluation
 from cargo_prefect.evaluation.report import EvaluationReport
 from cargo_prefect.evaluation.runner import evaluate
-
-WatchJob = Callable[[BatchRequest], AbstractAsyncContextManager[Hooks]]
-"""Encloses a job's runs, and gives the hooks that follow and steer them."""
 
 _CANDIDATE = "new release"
 

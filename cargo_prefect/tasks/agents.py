@@ -13,18 +13,22 @@ from cargo_prefect import agents
 from cargo_prefect.agents.apply import SpecLike
 from cargo_prefect.agents.drafting import KnowledgeLike
 from cargo_prefect.agents.events import Event, GateReport, Notice, Plan
+from cargo_prefect.agents.gate_hooks import GateHooks
 from cargo_prefect.agents.knowledge_upload import INDEX_TIMEOUT
 from cargo_prefect.api.agents import Agent, AgentRef
 from cargo_prefect.api.client import CargoClient
-from cargo_prefect.api.errors import InputError
+from cargo_prefect.api.errors import CargoError, InputError
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.releases import Release
 from cargo_prefect.api.templates import Template
 from cargo_prefect.batch.options import BatchRequest, Hooks
+from cargo_prefect.chat.handle import MessageHandle
+from cargo_prefect.chat.wait import Reply
 from cargo_prefect.reporting.agents import show_event, show_plan
 from cargo_prefect.tasks.batch import within_run
-from cargo_prefect.tasks.payments import add_payments, payment
+from cargo_prefect.tasks.payments import add_message, add_payments
 from cargo_prefect.tasks.runs import logger
+from cargo_prefect.tasks.scope import enclosing_attempts
 
 
 async def create_agent_from_template(
@@ -140,22 +144,32 @@ async def apply_agent(
         settle: Seconds to look for the result of a request that got no reply, before it is sent again.
         index_timeout: Seconds to wait for Cargo to index new knowledge files.
     """
-
-    @contextlib.asynccontextmanager
-    async def watch_gate(request: BatchRequest) -> AsyncIterator[Hooks]:
-        async with within_run(client, request) as (hooks, _):
-            yield hooks
-
     return await agents.apply_agent(
         client,
         spec,
-        watch_gate=watch_gate,
+        gate_hooks=_gate_hooks(client),
         force=force,
         settle=settle,
         index_timeout=index_timeout,
         resolve_block=read_secret_block,
         on_event=report,
     )
+
+
+def _gate_hooks(client: CargoClient) -> GateHooks:
+    @contextlib.asynccontextmanager
+    async def watch_job(request: BatchRequest) -> AsyncIterator[Hooks]:
+        async with within_run(client, request) as (hooks, _):
+            yield hooks
+
+    async def paid(handle: MessageHandle, outcome: Reply | CargoError | None) -> None:
+        await add_message(client, f"Gate of {handle.agent_name}", handle, outcome)
+
+    async def will_retry() -> bool:
+        # The first is this task's own, whose retries are not used on a failed gate.
+        return any(attempt.has_retry_left for attempt in (await enclosing_attempts())[1:])
+
+    return GateHooks(watch_job, paid, will_retry)
 
 
 async def rollback_agent(
@@ -182,10 +196,9 @@ async def rollback_agent(
 
 
 async def report(event: Event) -> None:
-    """Show an event of an apply on the run's page and in its log, and count what a gate cost."""
+    """Show an event of an apply on the run's page and in its log."""
     if isinstance(event, GateReport):
-        what = f"Gate of {event.agent_name}"
-        await add_payments({case.question_uuid: payment(what, case.credits) for case in event.cases})
+        await add_payments({})  # Prefect must have the cases' cost before their chats are deleted.
     show_event(event)
     level = logging.WARNING if isinstance(event, Notice) else logging.INFO
     try:

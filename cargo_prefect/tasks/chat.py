@@ -25,7 +25,7 @@ from cargo_prefect.chat.wait import DEFAULT_TIMEOUT, Reply
 from cargo_prefect.reporting.replies import tally_for
 from cargo_prefect.tasks.ancestry import unseen_attempts
 from cargo_prefect.tasks.calls import call_key
-from cargo_prefect.tasks.payments import add_payments, payment, predates_flow_run
+from cargo_prefect.tasks.payments import add_message
 from cargo_prefect.tasks.scope import TaskScope, task_scope
 
 
@@ -93,7 +93,7 @@ async def send_message(
             raise
         scope.untrack(repr(marker))
         _track(scope, handle)
-        await _add_payment(handle, None)
+        await _add_payment(client, handle, None)
         return handle
 
     async with task_scope(client) as scope:
@@ -182,16 +182,13 @@ async def ask(
 
 
 async def _report(client: CargoClient, handle: MessageHandle, outcome: Reply | CargoError) -> None:
-    credits, created_at = (getattr(outcome, name, None) for name in ("credits", "created_at"))
-    if created_at and await predates_flow_run(client, created_at):
-        credits = 0.0
-    tally_for(handle).add(handle, outcome, credits)
-    await _add_payment(handle, credits)
+    tally_for(handle).add(handle, outcome, await _add_payment(client, handle, outcome))
 
 
-async def _add_payment(handle: MessageHandle, credits: float | None) -> None:
-    paid = payment(f"Messages to {handle.agent_name}", credits)
-    await add_payments({handle.question_uuid: paid}, wait=False)
+async def _add_payment(
+    client: CargoClient, handle: MessageHandle, outcome: Reply | CargoError | None
+) -> float | None:
+    return await add_message(client, f"Messages to {handle.agent_name}", handle, outcome)
 
 
 def _track(scope: TaskScope, handle: MessageHandle) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 from uuid import UUID
 
 from pydantic import TypeAdapter
@@ -17,6 +17,7 @@ from cargo_prefect.api.once import SETTLE
 from cargo_prefect.api.releases import Release
 from cargo_prefect.batch import jobs
 from cargo_prefect.tasks.once import CallRecovery, GoneError, TaskCall
+from cargo_prefect.tasks.payments import add_payments, payment
 from cargo_prefect.tasks.scope import task_scope
 
 P = ParamSpec("P")
@@ -28,9 +29,16 @@ RecoveryFactory = Callable[[CargoClient, Arguments, str], CallRecovery[Any]]
 
 
 def _once(
-    function: Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]], plan: RecoveryFactory
+    function: Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]],
+    plan: RecoveryFactory,
+    *,
+    may_bill: bool = False,
 ) -> Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]]:
-    """`function`, except that a retry returns the first result."""
+    """`function`, except that a retry returns the first result.
+
+    Args:
+        may_bill: Whether Cargo may bill the call, without saying how much.
+    """
 
     @functools.wraps(function)
     async def run(client: CargoClient, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -42,8 +50,13 @@ def _once(
         async with task_scope(client) as scope:
             call = await TaskCall.identify(client, scope, function.__name__, named)
             recovery = plan(client, bound.arguments, call.key)
-            made: R = await call.once(lambda: function(*bound.args, **bound.kwargs), recovery, settle)
-            return made
+            made: R | None = None
+            try:
+                made = await call.once(lambda: function(*bound.args, **bound.kwargs), recovery, settle)
+            finally:
+                if may_bill and (made is not None or call.intent):
+                    await add_payments({call.key: payment(function.__name__, None)})
+            return cast(R, made)
 
     return run
 
@@ -135,16 +148,20 @@ def _kept_whole(function: Callable[..., Any], *, repeatable: bool = False) -> Re
     return plan
 
 
+def _prompt_task(
+    function: Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]]:
+    return _once(function, _kept_whole(function), may_bill=True)
+
+
 create_agent = _once(CargoClient.create_agent, _listed(CargoClient.list_agents))
 create_library = _once(CargoClient.create_library, _listed(CargoClient.list_libraries))
 create_mcp_server = _once(CargoClient.create_mcp_server, _listed(CargoClient.list_mcp_servers))
 create_chat = _once(CargoClient.create_chat, _chat)
 create_document = _once(CargoClient.create_document, _document)
 deploy_draft = _once(CargoClient.deploy_draft, _release)
-optimize_prompt = _once(CargoClient.optimize_prompt, _kept_whole(CargoClient.optimize_prompt))
-generate_json_schema = _once(CargoClient.generate_json_schema, _kept_whole(CargoClient.generate_json_schema))
-generate_suggested_actions = _once(
-    CargoClient.generate_suggested_actions, _kept_whole(CargoClient.generate_suggested_actions)
-)
+optimize_prompt = _prompt_task(CargoClient.optimize_prompt)
+generate_json_schema = _prompt_task(CargoClient.generate_json_schema)
+generate_suggested_actions = _prompt_task(CargoClient.generate_suggested_actions)
 # Forgetting a job again would drop the answers that the first attempt has paid for since.
 forget_job = _once(jobs.forget_job, _kept_whole(jobs.forget_job, repeatable=True))

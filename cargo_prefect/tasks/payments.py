@@ -1,6 +1,5 @@
 """Adding what a task paid to its flow run's total."""
 
-import asyncio
 import time
 from collections.abc import Mapping
 from datetime import datetime
@@ -8,11 +7,13 @@ from datetime import datetime
 from prefect.client.schemas.objects import FlowRun
 
 from cargo_prefect.api.client import CargoClient
+from cargo_prefect.api.errors import CargoError
 from cargo_prefect.batch.options import CLOCK_MARGIN
+from cargo_prefect.chat.handle import MessageHandle
+from cargo_prefect.chat.wait import Reply
 from cargo_prefect.reporting.artifacts import delivered
 from cargo_prefect.reporting.spending import Payment, spending_of
-from cargo_prefect.tasks.runs import local_attempts
-from cargo_prefect.tasks.watch import current_watch
+from cargo_prefect.tasks.scope import enclosing_attempts
 
 
 async def add_payments(payments: Mapping[str, Payment], *, wait: bool = True) -> Payment | None:
@@ -52,6 +53,21 @@ def payment(what: str, credits: float | None, messages: int = 1) -> Payment:
     return Payment(what, unpriced=messages) if credits is None else Payment(what, credits)
 
 
+async def add_message(
+    client: CargoClient, what: str, handle: MessageHandle, outcome: Reply | CargoError | None
+) -> float | None:
+    """Add a message to the total. Returns what this flow run paid for it, or None if that is not known.
+
+    Args:
+        outcome: None if it has only been sent.
+    """
+    credits, created_at = (getattr(outcome, name, None) for name in ("credits", "created_at"))
+    if created_at and await predates_flow_run(client, created_at):
+        credits = 0.0
+    await add_payments({handle.question_uuid: payment(what, credits)}, wait=False)
+    return credits
+
+
 async def predates_flow_run(client: CargoClient, created_at: datetime) -> bool:
     """Whether something on Cargo is older than the flow run, which therefore did not pay for it."""
     if not ((flow_run := await _outermost_flow_run()) and flow_run.start_time):
@@ -61,5 +77,5 @@ async def predates_flow_run(client: CargoClient, created_at: datetime) -> bool:
 
 
 async def _outermost_flow_run() -> FlowRun | None:
-    attempts = local_attempts() + await asyncio.to_thread(current_watch().parents)
+    attempts = await enclosing_attempts()
     return next((each.run for each in reversed(attempts) if isinstance(each.run, FlowRun)), None)

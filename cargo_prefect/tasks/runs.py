@@ -43,6 +43,10 @@ class RunAttempt:
             return False
         return self.number <= 1
 
+    @property
+    def has_retry_left(self) -> bool:
+        return self.number <= self.retries
+
     def check_deadline(self, slack: float = 0.0) -> None:
         """Set `timed_out` if the run is still going `slack` seconds after its deadline."""
         if self.deadline and self.run.state and self.run.state.is_running():

@@ -77,6 +77,11 @@ class TaskScope:
         return task.result()
 
 
+async def enclosing_attempts() -> list[RunAttempt]:
+    """The attempts around this call, innermost first, with those of flow runs in other processes."""
+    return local_attempts() + await asyncio.to_thread(current_watch().parents)
+
+
 @contextlib.asynccontextmanager
 async def task_scope(client: CargoClient) -> AsyncIterator[TaskScope]:
     """Enclose a task that starts or awaits work on Cargo.
@@ -84,7 +89,7 @@ async def task_scope(client: CargoClient) -> AsyncIterator[TaskScope]:
     A task that is stopped cancels its work before it ends. One that is only interrupted logs what it leaves.
     """
     watch = current_watch()
-    scope = TaskScope(client, watch, local_attempts() + await asyncio.to_thread(watch.parents))
+    scope = TaskScope(client, watch, await enclosing_attempts())
     watch.task_started(scope.attempts)
     interrupted = False
     try:

@@ -117,7 +117,7 @@ class RunWatch:
                     return "The flow run was cancelled"
                 flow_is_over = is_over
             # A last attempt that is under way counts as a retry, since it may yet pick the work up.
-            may_retry |= attempt.number <= attempt.retries and not (is_over or flow_is_over)
+            may_retry |= attempt.has_retry_left and not (is_over or flow_is_over)
             if not may_retry and (attempt.timed_out or _is_timeout(state)):
                 reason = "The run timed out with no retry left"
         return reason

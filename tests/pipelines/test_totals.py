@@ -9,7 +9,7 @@ from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 
 from cargo_prefect import AgentSpec, tasks
-from cargo_prefect.emulator import Answer
+from cargo_prefect.emulator import Answer, Fault
 from cargo_prefect.reporting import batches, spending
 from cargo_prefect.tasks import approval, watch
 from flows.classification import classification
@@ -170,10 +170,43 @@ def test_a_row_that_the_estimate_has_retried_is_not_retried_again(cargo, cargo_e
     assert sum(charge.prompt.endswith("Hello") for charge in cargo_emulator.ledger()) == 6
 
 
-def test_a_failed_gate_is_not_retried_until_it_passes(cargo, cargo_emulator):
+@pytest.mark.parametrize("flow_retries", [0, 1])
+def test_a_failed_gate_is_not_retried_until_it_passes(cargo, cargo_emulator, flow_retries):
     said = iter(["Bad", "Good"])
-    cargo_emulator.configure(responder=lambda question: next(said))
+    cargo_emulator.configure(responder=lambda question: next(said), credits_per_answer=2)
     spec = AgentSpec(name="Gated", gate=[{"prompt": "Hello", "contains": "Good"}])
-    state = flow(lambda: tasks.apply_agent.with_options(retries=1)(cargo, spec))(return_state=True)
+    apply = tasks.apply_agent.with_options(retries=1)
+    state = flow(lambda: apply(cargo, spec), retries=flow_retries)(return_state=True)
 
     assert (state.is_failed(), len(cargo_emulator.ledger())) == (True, 1)
+    assert [agent.name for agent in tasks.list_agents.fn(cargo)] == ["Gated"]
+    until(lambda: "has paid 2 credits." in shown_total(state.state_details.flow_run_id))
+
+
+def test_a_gate_that_is_cut_short_counts_for_the_run_that_sent_its_cases(cargo, cargo_emulator):
+    cargo_emulator.configure(credits_per_answer=2, latency=30)
+    cargo_emulator.inject(Fault("status", "GET ai/messages/{uuid}", status=403))
+    spec = AgentSpec(name="Gated", gate=[{"prompt": "Hello", "check": lambda reply: True}])
+    pipeline = flow(lambda: tasks.apply_agent(cargo, spec))
+    first = pipeline(return_state=True).state_details.flow_run_id
+    cargo_emulator.advance(60)
+    second = pipeline(return_state=True).state_details.flow_run_id
+
+    assert len(cargo_emulator.ledger()) == 1
+    until(lambda: "1 message of unknown cost" in shown_total(first))
+    until(lambda: "has paid 0 credits." in shown_total(second))
+
+
+def test_prompt_tasks_count_once_unless_cargo_refused_them(cargo, cargo_emulator):
+    route = "POST ai/prompts/optimize"
+    cargo_emulator.inject(Fault("status", route, status=400))
+    cargo_emulator.inject(Fault("drop", route, when="after"))
+
+    @flow(retries=1)
+    def pipeline():
+        for prompt in ("Refused", "Lost", "Answered")[flow_run.run_count - 1 :]:
+            tasks.optimize_prompt(cargo, prompt, return_state=True)
+        raise RuntimeError
+
+    run = pipeline(return_state=True).state_details.flow_run_id
+    until(lambda: "2 messages of unknown cost" in shown_total(run))
