@@ -54,6 +54,11 @@ class PromptVersion(BaseModel, frozen=True):
     was_matched: bool = False
     """For an earlier version, whether a run of a whole input has gone by that choice."""
 
+    @property
+    def was_only_tried(self) -> bool:
+        """Whether its answers were given up only by a trial of some rows."""
+        return self.choice == "ask_again" and not self.was_matched
+
     def columns_not_in(self, present: Sequence[str]) -> list[str]:
         return [column for column in self.columns if not names.alike(column, present)]
 
@@ -86,6 +91,12 @@ class Definition(BaseModel, frozen=True):
     """The job had answers before this time, under a prompt that is only assumed to have been `current`."""
     unjudged_before: float | None = None
     """Its answers from before this time do not say whether they were invalid when they arrived."""
+
+    @property
+    def before_agents_trial(self) -> PromptVersion | None:
+        """The last version under other settings, if only a trial of some rows has given up its answers."""
+        before = next((each for each in self.earlier if each.generation != self.current.generation), None)
+        return before if before and before.was_only_tried else None
 
     @property
     def reuses(self) -> bool:

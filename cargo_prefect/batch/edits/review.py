@@ -79,6 +79,7 @@ class Edits:
         asking = self._asking(intake, *await self._generation(stored))
         before = await self._verify(stored or await self._first_definition(asking), asking, intake)
         definition = asking.revise(before)
+        await self._refuse_if_agent_was_only_tried(definition, intake)
         matches = await self._match(definition, intake)
         if matches.function_changed:
             definition = asking.revise(before, function_changed=True)
@@ -149,17 +150,34 @@ class Edits:
         if old.startswith(VARIANT_MARK) != settings.startswith(VARIANT_MARK):
             kind = "an evaluation" if old.startswith(VARIANT_MARK) else "a bulk run"
             raise InputError(f"Job {self.request.job!r} is that of {kind}. Give this one a name of its own.")
-        if old in self.digests or (not stored and await self._was_only_closed(old)):
+        reuses_after_trial = stored and stored.before_agents_trial and self.request.on_agent_change == "reuse"
+        if (old in self.digests and not reuses_after_trial) or (
+            not stored and await self._was_only_closed(old)
+        ):
             return generation, False
         choice = self.request.on_agent_change if await self.journal.do(self.job.has_answers) else "ask_again"
         if choice == "stop":
-            raise AgentChangedError(
-                f"Agent {self.agent.name!r} has other settings than those that answered job "
-                f"{self.request.job!r}. No row was sent. " + _CHOICES.format(option="on_agent_change")
-            )
+            raise self._agent_changed()
         if choice == "reuse":
             return generation_to_reuse(stored, settings) if stored else generation, True
         return generation_for(stored, settings) if stored else settings, False
+
+    def _agent_changed(self) -> AgentChangedError:
+        return AgentChangedError(
+            f"Agent {self.agent.name!r} has other settings than those that answered job "
+            f"{self.request.job!r}. No row was sent. " + _CHOICES.format(option="on_agent_change")
+        )
+
+    async def _refuse_if_agent_was_only_tried(self, definition: Definition, intake: Intake) -> None:
+        """Stop if rows that a trial of these settings did not ask have answers from the settings before."""
+        if self.request.on_agent_change == "stop" and (tried := definition.before_agents_trial):
+            undecided = tried.model_copy(update={"choice": "stop"})
+            earlier = tuple(undecided if each is tried else each for each in definition.earlier)
+            matches = await self._match(definition.model_copy(update={"earlier": earlier}), intake)
+            if any(
+                version.generation != definition.current.generation for version in matches.versions_at_stake
+            ):
+                raise self._agent_changed()
 
     async def _was_only_closed(self, old: str) -> bool:
         """Whether settings of format 1 differ from today's only in the form of the agent's schema."""

@@ -61,12 +61,11 @@ class Asking:
             current = wanted.model_copy(
                 update={"id": digest(wanted.id, before.current.id, len(earlier))[:16], "salt": salt}
             )
-        if current.id != before.current.id or self.reuses_agent:
-            # An `ask_again` that only a trial of some rows has used does not speak for the next change.
-            earlier = tuple(
-                ended(each, newer) if each.choice == "ask_again" and not each.was_matched else each
-                for each, newer in zip(earlier, (current, *earlier), strict=False)
-            )
+        # An `ask_again` that only a trial of some rows has used does not speak for the others.
+        earlier = tuple(
+            ended(each, newer) if each.was_only_tried else each
+            for each, newer in zip(earlier, (current, *earlier), strict=False)
+        )
         choice = {"choice": self.on_prompt_change}
         chosen = [each.model_copy(update=choice) if each.choice == "stop" else each for each in earlier]
         pair = (self.settings, wanted.generation)
