@@ -127,6 +127,8 @@ class Policy:
         self._estimated_at = started_at - estimate_age
         self.retry_failed = request.retry_failed
         self.is_packed = request.packing is not None
+        self.keeps_every_answer = not request.retry_failed and request.max_age_seconds is None
+        """Whether a prompt whose only outcome is an answer never needs sending."""
 
     def judge(self, text: str) -> tuple[Any, str | None]:
         """An answer's value, and why it is invalid if it is."""

@@ -194,8 +194,8 @@ class Engine:
 
     def _sizes_for(self, keys: list[bytes]) -> list[int]:
         """The largest pack that each key may go in, or 0 if it needs no sending."""
-        stored, policy = map(self._worker.answers.of(keys).get, keys), self._context.policy
-        return [self._packer.size_for(each) if policy.needs_sending(each) else 0 for each in stored]
+        due = self._worker.answers.to_send(keys, self._context.policy)
+        return [self._packer.size_for(due[key]) if key in due else 0 for key in keys]
 
     async def _claim(self, lane: Lane) -> tuple[bool, Limit | None]:
         """Claim as many queued keys as a route has room for. Returns whether any left the queue for good."""

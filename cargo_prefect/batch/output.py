@@ -14,7 +14,7 @@ from cargo_prefect.batch.layout import Layout, Step
 from cargo_prefect.batch.options import BatchRequest
 from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.rows import Repeatable
-from cargo_prefect.records import Output, Records, Table, TableOutput, names
+from cargo_prefect.records import Output, Records, Table, names
 from cargo_prefect.records.cells import Row, as_text, standard_spelling
 from cargo_prefect.records.storage import cause_of
 
@@ -56,6 +56,8 @@ def destination_for(request: BatchRequest, origin: Records) -> Destination:
 class _Table(Destination):
     def __init__(self, table: Table, origin: Records) -> None:
         super().__init__(origin)
+        from cargo_prefect.records import TableOutput  # It is slow to import.
+
         self._output = TableOutput(table, source=origin)
 
     def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:

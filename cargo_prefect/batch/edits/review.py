@@ -142,9 +142,11 @@ class Edits:
     async def _generation(self, stored: Definition | None) -> tuple[str, bool]:
         """The generation of this run's answers, and whether it keeps those of changed settings."""
         settings = self.digests[0]
-        old, generation = await self.journal.do(self._links.last_settings)
-        if stored:
-            old, generation = stored.settings, stored.current.generation
+        old, generation = (
+            (stored.settings, stored.current.generation)
+            if stored
+            else await self.journal.do(self._links.last_settings)
+        )
         if not (old and generation):
             return settings, False
         if old.startswith(VARIANT_MARK) != settings.startswith(VARIANT_MARK):

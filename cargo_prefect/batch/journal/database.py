@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import re
 import socket
@@ -72,6 +73,11 @@ def by_keys(connection: sa.Connection, statement: Any, keys: Sequence[Any]) -> I
         yield from result.all() if result.returns_rows else ()
 
 
+def insert_into(table: sa.Table, dialect: str) -> Any:
+    """An INSERT that has the `on_conflict_…` methods."""
+    return importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+
+
 def default_location() -> str:
     home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect")
     return os.environ.get("CARGO_PREFECT_JOURNAL") or str(home / "cargo-prefect" / "journal.db")
@@ -140,14 +146,7 @@ class Database:
                 connection.exec_driver_sql("VACUUM")
 
     def insert(self, table: sa.Table) -> Any:
-        """An INSERT that has the `on_conflict_…` methods."""
-        if self.is_sqlite:
-            from sqlalchemy.dialects import sqlite
-
-            return sqlite.insert(table)
-        from sqlalchemy.dialects import postgresql
-
-        return postgresql.insert(table)
+        return insert_into(table, self._engine.dialect.name)
 
     def _prepare(self, url: sa.URL) -> None:
         with self.transaction() as connection:

@@ -7,6 +7,7 @@ import contextlib
 import socket
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,6 +15,7 @@ import sqlalchemy as sa
 from cargo_prefect.api.errors import JournalError
 from cargo_prefect.batch.answers import Answer, merge
 from cargo_prefect.batch.attempt import Attempt, Phase, RunIdentity
+from cargo_prefect.batch.journal.bulk_insert import BulkInsert
 from cargo_prefect.batch.journal.database import KEYS, Database, by_keys, reconnecting
 from cargo_prefect.batch.journal.schema import answers, attempt_rows, attempts, jobs, runs
 from cargo_prefect.batch.keys import KEY_BYTES
@@ -27,6 +29,23 @@ _ATTEMPT_FIELDS = ("chat", "remote", "sent_at", "cancelled", "adopted", "is_book
 IS_ROW = sa.func.length(answers.c.key) == KEY_BYTES
 """Whether an outcome is a row's, and not that of one of the audit's trials."""
 _IS_ON_CARGO = attempts.c.phase != Phase.CLAIMED.value
+_IS_ONLY_ANSWERED = (answers.c.status == "answered") & answers.c.older.is_(None)
+
+
+def _replace_answer(insert: Any) -> Any:
+    changes = {name: insert.excluded[name] for name in Answer._fields[1:]}
+    # What comes from a checkpoint must not hide a change here that no checkpoint has yet.
+    later = insert.excluded.revision > answers.c.revision
+    changes["revision"] = sa.case((later, insert.excluded.revision), else_=answers.c.revision)
+    return insert.on_conflict_do_update(index_elements=["job", "key"], set_=changes)
+
+
+_STORE_ANSWERS = BulkInsert(answers, (*Answer._fields, "job", "revision"), _replace_answer)
+_ADD_ATTEMPTS = BulkInsert(
+    attempts,
+    ("job", "owner", "sender", "stuck", "phase", "id", "route", "claimed_at", "size", *_ATTEMPT_FIELDS),
+)
+_ADD_ROWS = BulkInsert(attempt_rows, ("job", "key", "attempt", "pack"))
 
 
 def is_alive(database: Database, run: Any, now: float) -> bool:
@@ -48,16 +67,9 @@ class Job:
         self.update = jobs.update().where(jobs.c.id == job_id)
         self._lock = sa.select(jobs).where(jobs.c.id == job_id).with_for_update()
         self._revise = self.update.values(revision=jobs.c.revision + 1).returning(jobs.c.revision)
-        columns = [answers.c[name] for name in Answer._fields]
-        self._answers = sa.select(*columns).where(answers.c.job == job_id, answers.c.key.in_(KEYS))
-        insert = database.insert(answers)
-        changes = {name: insert.excluded[name] for name in Answer._fields[1:]}
-        # What comes from a checkpoint must not hide a change here that no checkpoint has yet.
-        later = insert.excluded.revision > answers.c.revision
-        changes["revision"] = sa.case((later, insert.excluded.revision), else_=answers.c.revision)
-        self._store = insert.on_conflict_do_update(index_elements=["job", "key"], set_=changes)
-        self._insert_attempts = database.insert(attempts).on_conflict_do_nothing()
-        self._insert_rows = database.insert(attempt_rows).on_conflict_do_nothing()
+        wanted = answers.c.job == job_id, answers.c.key.in_(KEYS)
+        self._answers = sa.select(*(answers.c[name] for name in Answer._fields)).where(*wanted)
+        self._answered = sa.select(answers.c.key, _IS_ONLY_ANSWERED).where(*wanted)
 
     @classmethod
     @reconnecting
@@ -118,13 +130,12 @@ class Job:
     def read_answers(self, connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes, Answer]:
         return {row[0]: Answer._make(row) for row in by_keys(connection, self._answers, keys)}
 
+    def read_answered(self, connection: sa.Connection, keys: Sequence[bytes]) -> dict[bytes, bool]:
+        """For each key that has an outcome, whether that is an answer, and its only outcome."""
+        return dict(by_keys(connection, self._answered, keys))
+
     def store_answers(self, connection: sa.Connection, entries: Sequence[Answer], revision: int) -> None:
-        if entries:
-            fields = Answer._fields
-            rows = [
-                dict(zip(fields, entry, strict=True), job=self.id, revision=revision) for entry in entries
-            ]
-            connection.execute(self._store, rows)
+        _STORE_ANSWERS.run(connection, [(*entry, self.id, revision) for entry in entries])
 
     @reconnecting
     def add_answers(self, more: Mapping[bytes, Sequence[Answer]]) -> None:
@@ -285,28 +296,16 @@ class Job:
         ]
 
     def insert_attempts(self, connection: sa.Connection, new: Sequence[Attempt], owner: str) -> None:
-        if not new:
-            return
-        heads = [
-            {
-                **{name: getattr(attempt, name) for name in ("id", "route", "claimed_at", *_ATTEMPT_FIELDS)},
-                "job": self.id,
-                "owner": owner,
-                "sender": attempt.sender.id,
-                "stuck": False,
-                "phase": attempt.phase.value,
-                "size": attempt.size,
-            }
-            for attempt in new
-        ]
-        connection.execute(self._insert_attempts, heads)
+        fields_of = attrgetter("id", "route", "claimed_at", "size", *_ATTEMPT_FIELDS)
+        heads = [(self.id, owner, each.sender.id, False, each.phase.value, *fields_of(each)) for each in new]
+        _ADD_ATTEMPTS.run(connection, heads)
         rows = [
-            {"job": self.id, "key": key, "attempt": each.id, "pack": number if each.packs else None}
+            (self.id, key, each.id, number if each.packs else None)
             for each in new
             for number, keys in enumerate(each.packs or [each.keys])
             for key in keys
         ]
-        connection.execute(self._insert_rows, rows)
+        _ADD_ROWS.run(connection, rows)
 
     def delete_attempts(self, connection: sa.Connection, where: sa.ColumnElement[bool]) -> None:
         chosen = sa.select(attempts.c.id).where(attempts.c.job == self.id, where)

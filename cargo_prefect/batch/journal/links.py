@@ -21,12 +21,15 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from cargo_prefect.batch.definition import Definition
+from cargo_prefect.batch.journal.bulk_insert import BulkInsert
 from cargo_prefect.batch.journal.database import KEYS, by_keys, reconnecting
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.schema import links
 
 Link = tuple[bytes, bytes]
 T = TypeVar("T")
+
+_ADD_LINKS = BulkInsert(links, ("job", "name", "key", "revision"))
 
 
 class Links:
@@ -100,9 +103,7 @@ def link_name(kind: str, version: str, about: bytes) -> bytes:
 
 
 def insert_links(job: Job, connection: sa.Connection, pairs: Sequence[Link], revision: int) -> None:
-    if pairs:
-        rows = [{"job": job.id, "name": name, "key": key, "revision": revision} for name, key in pairs]
-        connection.execute(job.database.insert(links).on_conflict_do_nothing(), rows)
+    _ADD_LINKS.run(connection, [(job.id, name, key, revision) for name, key in pairs])
 
 
 def parse_definition(text: str | None) -> Definition | None:

@@ -10,7 +10,7 @@ from itertools import chain
 
 import sqlalchemy as sa
 
-from cargo_prefect.batch.answers import Answer, merge
+from cargo_prefect.batch.answers import Answer, Policy, merge
 from cargo_prefect.batch.definition import Definition
 from cargo_prefect.batch.journal.database import reconnecting
 from cargo_prefect.batch.journal.job import Job
@@ -33,6 +33,18 @@ class RowAnswers:
     def of(self, keys: Sequence[bytes], unstored: Iterable[Link] = ()) -> dict[bytes, Answer]:
         with self.job.reading() as connection:
             return self.with_reused(connection, keys, self.job.read_answers(connection, keys), unstored)
+
+    @reconnecting
+    def to_send(self, keys: Sequence[bytes], policy: Policy) -> dict[bytes, Answer | None]:
+        """Those of the keys that need sending, each with its outcome so far."""
+        with self.job.reading() as connection:
+            unread = keys
+            if policy.keeps_every_answer and self._version is None:  # Most need not be read in full.
+                is_answered = self.job.read_answered(connection, keys)
+                keys = [key for key in keys if not is_answered.get(key)]
+                unread = [key for key in keys if key in is_answered]
+            stored = self.with_reused(connection, unread, self.job.read_answers(connection, unread))
+        return {key: earlier for key in keys if policy.needs_sending(earlier := stored.get(key))}
 
     def with_reused(
         self,

@@ -22,10 +22,10 @@ class PendingRows:
         job, policy = self._answers.job, self._policy
         in_flight, last = job.open_keys(), None
         for keys, prompts in self._intake.shuffled:
-            stored = self._answers.of(keys)
-            trials = job.answers([untried + key for key in keys]) if untried else {}
+            due = self._answers.to_send(keys, policy)
+            trials = job.answers([untried + key for key in due]) if untried else {}
             for key, prompt in zip(keys, prompts, strict=True):
-                is_due = key != last and key not in in_flight and policy.needs_sending(stored.get(key))
+                is_due = key != last and key not in in_flight and key in due
                 if is_due and (not untried or policy.needs_sending(trials.get(untried + key))):
                     yield key, prompt
                 last = key
@@ -35,8 +35,7 @@ class PendingRows:
 
     def among(self, keys: list[bytes]) -> dict[bytes, str]:
         """The prompts of those of some keys that need sending, or are in flight."""
-        stored = self._answers.of(keys)
-        return self.prompts_of({key for key in keys if self._policy.needs_sending(stored.get(key))})
+        return self.prompts_of(self._answers.to_send(keys, self._policy))
 
     def prompts_of(self, keys: Collection[bytes]) -> dict[bytes, str]:
         """The prompts of those keys that the input has."""

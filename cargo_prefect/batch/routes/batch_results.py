@@ -1,7 +1,7 @@
 """Reading server batches: whose one is, what each record came to, and what it all cost."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 from cargo_prefect.api.base import JSON
@@ -119,9 +119,9 @@ async def sample_record(client: CargoClient, batch: Batch) -> JSON:
     )
 
 
-async def first_input(client: CargoClient, batch: Batch) -> JSON:
-    """What one of a batch's runs was given."""
-    run = await anext(client.iter_runs(batch), None)
+async def first_input(client: CargoClient, batch: Batch, listed: Sequence[Run] = ()) -> JSON:
+    """What one of a batch's runs was given. `listed` are any that the caller has already."""
+    run = listed[0] if listed else await anext(client.iter_runs(batch), None)
     given = (await client.get_run(run.uuid)).input if run else None
     return given if isinstance(given, dict) else {}
 
@@ -211,8 +211,12 @@ def cost_of(run: Run) -> float:
     return sum(step.get("creditsUsedCount") or 0 for step in run.executions)
 
 
-async def total_leaves_out_fee(client: CargoClient, batch: Batch) -> bool | None:
-    """Whether a batch's total is only the sum of its runs, which never show the fee. None if they show 0."""
-    runs = [run async for run in client.iter_runs(batch)]
+async def total_leaves_out_fee(client: CargoClient, batch: Batch, listed: Sequence[Run] = ()) -> bool | None:
+    """Whether a batch's total is only the sum of its runs, which never show the fee. None if they show 0.
+
+    Args:
+        listed: Those of its runs that the caller has already.
+    """
+    runs = listed if len(listed) >= batch.runs_count > 0 else [run async for run in client.iter_runs(batch)]
     steps = sum(map(cost_of, runs))
     return (batch.credits_used_count or 0) < steps + RECORD_FEE * len(runs) / 2 if steps else None

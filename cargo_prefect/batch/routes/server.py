@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 
-from cargo_prefect.api.batches import RECORD_FEE, Batch
+from cargo_prefect.api.batches import RECORD_FEE, Batch, Run
+from cargo_prefect.api.concurrency import both
 from cargo_prefect.api.connections import Guard
 from cargo_prefect.api.errors import (
     APIError,
@@ -99,11 +100,11 @@ class ServerRoute(Route):
     def deliver(self, attempt: Attempt) -> Delivery:
         return _Chunk(self, attempt)
 
-    async def cost(self, batch: Batch, billed: list[Outcome]) -> float | None:
+    async def cost(self, batch: Batch, billed: list[Outcome], runs: list[Run]) -> float | None:
         """What a batch cost, with the fee for its records. None if Cargo does not say."""
         total, fee = batch.credits_used_count or 0.0, RECORD_FEE * min(len(billed), batch.runs_count)
         if total and self._fee_is_extra is None and not self._runs_hide_costs:
-            is_extra = await batch_results.total_leaves_out_fee(self.context.client, batch)
+            is_extra = await batch_results.total_leaves_out_fee(self.context.client, batch, runs)
             if batch.status == "success":  # The runs of any other may not show all that they cost.
                 self._fee_is_extra = is_extra
                 self._runs_hide_costs = is_extra is None and not batch.failed_runs_count
@@ -122,6 +123,8 @@ class _Chunk(Delivery):
         self._route, self._attempt, self._context = route, attempt, route.context
         self._client, self._request = route.context.client, route.context.request
         self._batch: Batch | None = None
+        self._runs: list[Run] = []
+        """The batch's first few."""
         self._is_unsubmitted, self._has_turn = attempt.phase is not Phase.SENT, False
         self._is_reading, self._characters = False, sum(map(len, attempt.prompts))
         route.held_characters += self._characters
@@ -186,8 +189,8 @@ class _Chunk(Delivery):
         if lengths := [len(outcome.text) for outcome in outcomes if outcome.text]:
             self._route.answer_length = sum(lengths) // len(lengths)
         stop = Stop("error", _STRANGE_PROMPT) if strangers else None
-        runs = await batch_results.first_runs(
-            self._client, batch, _PRICED_RUNS if self._request.is_capped else 1
+        runs = self._runs = await batch_results.first_runs(
+            self._client, batch, _PRICED_RUNS if self._request.is_capped else PILOT_SIZE
         )
         try:
             if sender.release:
@@ -254,9 +257,12 @@ class _Chunk(Delivery):
         return Finished([Outcome("unknown", error=error)] * self._attempt.size)
 
     async def _why_not_findable(self, batch: Batch) -> str | None:
-        if not await Search(self._client, self._attempt).would_find(batch, self._request.settle):
+        is_listed, record = await both(
+            Search(self._client, self._attempt).would_find(batch, self._request.settle),
+            batch_results.first_input(self._client, batch, self._runs),
+        )
+        if not is_listed:
             return _NOT_LISTED
-        record = await batch_results.first_input(self._client, batch)
         self._route.runs_show_nonce = bool(batch_results.attempt_in(record))
         record = (
             record if self._route.runs_show_nonce else await batch_results.sample_record(self._client, batch)
@@ -323,7 +329,7 @@ class _Chunk(Delivery):
     async def _priced(self, outcomes: list[Outcome], batch: Batch, dearest: float) -> list[Outcome]:
         """The outcomes, with the batch's total shared among those that were billed."""
         billed = [outcome for outcome in outcomes if outcome.is_billed]
-        total = await self._route.cost(batch, billed)
+        total = await self._route.cost(batch, billed, self._runs)
         share = None if total is None else total / len(billed or outcomes)
         return [Outcome(*o[:3], share if o.is_billed or not billed else 0.0, dearest) for o in outcomes]
 
