@@ -5,6 +5,7 @@ import contextlib
 import os
 import shlex
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from cargo_prefect.agents.candidates import candidate_of
 from cargo_prefect.agents.desired import DesiredAgent
@@ -70,6 +71,7 @@ class GateTable:
         try:
             async with watch(request) if watch else _with_notices(on_event) as hooks:
                 candidate = await self._candidate(client, desired, hooks)
+                hooks = replace(hooks, keeps_invalid=True)
                 return await evaluate(client, self._evaluation, desired.spec.name, [candidate], hooks)
         except EvaluationError as error:
             raise EvaluationError(f"Nothing was deployed. {error}", report=error.report) from None

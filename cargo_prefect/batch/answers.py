@@ -119,6 +119,8 @@ class Policy:
         started_at: float,
         lasting_scope: str | None,
         estimate_age: float = 0.0,
+        *,
+        keeps_invalid: bool = False,
     ) -> None:
         self._lasting_scope = lasting_scope
         self._request = request
@@ -126,8 +128,9 @@ class Policy:
         self.started_at = started_at
         self._estimated_at = started_at - estimate_age
         self.retry_failed = request.retry_failed
+        self._retries_invalid = request.retry_failed and not keeps_invalid
         self.is_packed = request.packing is not None
-        self.keeps_every_answer = not request.retry_failed and request.max_age_seconds is None
+        self.keeps_every_answer = not self._retries_invalid and request.max_age_seconds is None
         """Whether a prompt whose only outcome is an answer never needs sending."""
 
     def judge(self, text: str) -> tuple[Any, str | None]:
@@ -184,5 +187,5 @@ class Policy:
         if deciding.status == "unknown":
             return self._request.resend_unknown
         if deciding.status == "answered":
-            return self.retry_failed and not self.is_valid(deciding)
+            return self._retries_invalid and not self.is_valid(deciding)
         return self.retry_failed or deciding.status == "refused"

@@ -1,7 +1,8 @@
 """What a job asks and of which agent settings, kept so that the next run can tell what was edited."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -93,10 +94,15 @@ class Definition(BaseModel, frozen=True):
     """Its answers from before this time do not say whether they were invalid when they arrived."""
 
     @property
-    def before_agents_trial(self) -> PromptVersion | None:
-        """The last version under other settings, if only a trial of some rows has given up its answers."""
-        before = next((each for each in self.earlier if each.generation != self.current.generation), None)
-        return before if before and before.was_only_tried else None
+    def ended_by_agent_trials(self) -> set[str]:
+        """The ids of the versions whose answers were given up only by a trial of other settings."""
+        pairs = zip(self.earlier, (self.current, *self.earlier), strict=False)
+        return {old.id for old, new in pairs if old.was_only_tried and old.generation != new.generation}
+
+    def changing(self, ids: Collection[str], **changes: Any) -> "Definition":
+        """A copy in which some of the earlier versions have other values."""
+        earlier = (each.model_copy(update=changes) if each.id in ids else each for each in self.earlier)
+        return self.model_copy(update={"earlier": tuple(earlier)})
 
     @property
     def reuses(self) -> bool:

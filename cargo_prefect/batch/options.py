@@ -116,7 +116,8 @@ class BatchRequest(Generic[AnswerT]):
         max_job_credits: The most that the job may ever spend, over all its runs and workers.
         budget: A cap that several jobs share, such as `Budget("2027-01", credits=70)`.
         on_agent_change: What to do with the job's answers once the agent has changed: `"stop"` before
-            spending, `"reuse"` them, or `"ask_again"` and pay. A choice holds for later runs.
+            spending, `"reuse"` them, or `"ask_again"` and pay. A choice holds for later runs, except an
+            `"ask_again"` in an estimate or a run with `limit`.
         on_prompt_change: The same choice, for when `prompt` or `output_schema` has changed.
         max_age: Asks a row again once its answer is this old, in seconds or as a `timedelta`. By default
             answers never expire.
@@ -283,6 +284,8 @@ class Hooks:
     """When an estimate for this call began, by `time.monotonic`. What that has retried is not retried."""
     refreshes_own: bool = False
     """Whether `max_age` applies to this scope's own answers, as when a flow runs one job in a loop."""
+    keeps_invalid: bool = False
+    """Whether `retry_failed` leaves the answers that break the schema, as a test of the agent must."""
 
     @property
     def lasting_scope(self) -> str | None:

@@ -352,11 +352,14 @@ async def open_session(
         job = await journal.do(Job.open, journal.database, agent.workspace_uuid, request.job)
         now = await journal.do(job.now)
         estimate_age = 0.0 if hooks.estimated_at is None else time.monotonic() - hooks.estimated_at
-        policy = Policy(request, schema, now, hooks.lasting_scope, estimate_age)
+        policy = Policy(
+            request, schema, now, hooks.lasting_scope, estimate_age, keeps_invalid=hooks.keeps_invalid
+        )
         recovery = Recovery(client, journal, job, request.job, request.settle, hooks.notice)
         cancellations = Cancellations(client, recovery.names, variant.began_at if variant else None)
         await recovery.look()
-        is_trial = is_sample or request.limit is not None
+        limits = [request.limit, *(step.limit for step in (earlier.steps if earlier else ()))]
+        is_trial = is_sample or any(limit is not None for limit in limits)
         digests = (variant.digest, variant.digest) if variant else settings_digests(release)
         edits = Edits(
             client, journal, job, request, agent, digests, prompt, schema, policy, hooks.notice, is_trial

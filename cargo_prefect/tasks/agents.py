@@ -166,8 +166,9 @@ def _gate_hooks(client: CargoClient) -> GateHooks:
         await add_message(client, f"Gate of {handle.agent_name}", handle, outcome)
 
     async def will_retry() -> bool:
-        # The first is this task's own, whose retries are not used on a failed gate.
-        return any(attempt.has_retry_left for attempt in (await enclosing_attempts())[1:])
+        attempts = await enclosing_attempts()
+        # The innermost task run is this task's own, whose retries are not used on a failed gate.
+        return any(each.has_retry_left for each in attempts if each.is_flow or each is not attempts[0])
 
     return GateHooks(watch_job, paid, will_retry)
 

@@ -75,28 +75,6 @@ async def test_ask_again_pays_once_and_holds_once_a_whole_input_has_chosen_it(ni
     assert (await night(companies(6), **before)).sent == 0, "going back finds the first answers"
 
 
-@pytest.mark.parametrize(("choice", "sent"), [("reuse", 0), ("ask_again", 4)])
-async def test_a_trial_of_another_agent_is_no_consent_to_pay_for_the_rest(night, client, choice, sent):
-    await night(companies(6))
-    await apply_agent(client, AgentSpec(name="Scorer", system_prompt="Trial"))
-    await night(companies(6), limit=2, on_agent_change="ask_again")
-    for options in ({}, {"limit": 4}):
-        with pytest.raises(AgentChangedError):
-            await night(companies(6), **options)
-
-    assert (await night(companies(6), limit=2)).sent == 0
-    assert (await night(companies(6), on_agent_change=choice)).sent == sent
-    assert (await night(companies(7))).sent == 1
-
-
-async def test_a_trial_that_gave_up_no_answers_leaves_nothing_to_decide(night, client):
-    await night([])
-    await apply_agent(client, AgentSpec(name="Scorer", system_prompt="Trial"))
-    await night(companies(6), limit=2)
-
-    assert (await night(companies(6))).sent == 4
-
-
 async def test_an_edit_by_server_stops_and_reuses_too(night):
     await night(companies(20), via="server")
     with pytest.raises(PromptChangedError):

@@ -11,7 +11,7 @@ import pytest
 from pydantic import create_model
 
 from cargo_prefect.agents import AgentSpec, apply_agent, plan_agent
-from cargo_prefect.api.errors import PromptChangedError
+from cargo_prefect.api.errors import AgentChangedError, PromptChangedError
 from cargo_prefect.emulator import Quirks
 from tests.harness.processes import python
 from tests.records.workbooks import save
@@ -133,3 +133,20 @@ async def test_a_sheet_whose_formats_were_not_read_is_not_paid_for_again_unasked
         await run(path, **job)
     kept = await run(path, on_prompt_change="reuse", **job)
     assert (kept.counts["success"], len(cargo.ledger())) == (12, 13)
+
+
+@pytest.mark.parametrize("schema", [FIT, None], ids=["the job's schema", "the agent's"])
+@pytest.mark.parametrize("edit", ["agent", "prompt"])
+async def test_a_trial_that_comes_with_the_upgrade_pays_for_its_rows_alone(
+    old_job, run, client, edit, schema
+):
+    await old_job("chat")
+    job = {"agent": "Typed", "prompt": PROMPT, "output_schema": schema}
+    edited = job | {"prompt": PROMPT + "!" * (edit == "prompt")}
+    if edit == "agent":
+        await apply_agent(client, AgentSpec(name="Typed", output_schema=FIT, system_prompt="Trial"))
+    assert (await run(ROWS[:12], limit=2, **edited, **{f"on_{edit}_change": "ask_again"})).sent == 2
+    with pytest.raises(AgentChangedError if edit == "agent" else PromptChangedError):
+        await run(ROWS[:12], **edited)
+
+    assert (await run(ROWS[:12], **job, on_agent_change="reuse")).sent == 0

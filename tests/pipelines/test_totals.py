@@ -210,3 +210,15 @@ def test_prompt_tasks_count_once_unless_cargo_refused_them(cargo, cargo_emulator
 
     run = pipeline(return_state=True).state_details.flow_run_id
     until(lambda: "2 messages of unknown cost" in shown_total(run))
+
+
+def test_a_flows_retry_does_not_ask_a_gates_table_until_its_answers_are_valid(cargo, cargo_emulator):
+    said = iter(["Junk"])
+    cargo_emulator.configure(responder=lambda question: next(said, '{"is_red": true}'))
+    schema = {"type": "object", "properties": {"is_red": {"type": "boolean"}}, "required": ["is_red"]}
+    table = [{"thing": thing, "label": True} for thing in ("rose", "ruby")]
+    gate = {"table": table, "prompt": "{thing}", "expected": {"is_red": "label"}}
+    spec = AgentSpec(name="Gated", model="gpt-6-luna", output_schema=schema, gate=gate)
+    state = flow(lambda: tasks.apply_agent(cargo, spec), retries=1)(return_state=True)
+
+    assert ("1 of 2 labelled rows" in state.message, len(cargo_emulator.ledger())) == (True, 2)

@@ -8,6 +8,7 @@ from itertools import chain, takewhile
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import AgentChangedError, InputError, PermissionDeniedError, PromptChangedError
+from cargo_prefect.api.releases import Release
 from cargo_prefect.batch.answers import Policy
 from cargo_prefect.batch.definition import Definition, PromptVersion, salt_for, settings_digests, shape_of
 from cargo_prefect.batch.edits.earlier import earlier_prompts
@@ -19,7 +20,7 @@ from cargo_prefect.batch.journal.async_journal import AsyncJournal
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.names import Names
-from cargo_prefect.batch.options import BatchRequest
+from cargo_prefect.batch.options import BatchRequest, OnChange
 from cargo_prefect.batch.scratch_agent import VARIANT_MARK
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.schema import OutputSchema
@@ -61,7 +62,7 @@ class Edits:
     policy: Policy
     notice: Callable[[str], None]
     is_trial: bool
-    """The run asks only some rows: the first few, or an estimate's sample."""
+    """The run asks only some rows: the first few of its input or its chain, or an estimate's sample."""
 
     def __post_init__(self) -> None:
         self._links = Links(self.job)
@@ -79,24 +80,13 @@ class Edits:
         asking = self._asking(intake, *await self._generation(stored))
         before = await self._verify(stored or await self._first_definition(asking), asking, intake)
         definition = asking.revise(before)
-        await self._refuse_if_agent_was_only_tried(definition, intake)
         matches = await self._match(definition, intake)
         if matches.function_changed:
             definition = asking.revise(before, function_changed=True)
             matches = await self._match(definition, intake)
-        if matches.at_stake:
-            what = self._what_changed(matches.versions_at_stake, definition.current)
-            raise PromptChangedError(
-                f"{what}, and would pay again for {_answers(len(matches.at_stake))}. Nothing was spent. "
-                + _CHOICES.format(option="on_prompt_change")
-            )
-        if matches.formatted:
-            raise PromptChangedError(
-                f"Job {self.request.job!r} was asked with other number formats or links than its input has "
-                f"now, such as 0.15 for 15%, and would pay again for {_answers(matches.formatted)}. "
-                "Nothing was spent. " + _CHOICES.format(option="on_prompt_change")
-            )
-        await self._refuse_if_unmatched(definition, matches, intake)
+        tried = {version.id for version in before.earlier if version.was_only_tried}
+        await self._refuse_to_pay_again(definition, matches, intake, tried)
+        undecided = await self._undecided_agents(definition, intake)
         if not stored:
             await self._refuse_if_reuse_is_unrecorded()
         is_reusing = asking.reuses_agent or self.request.on_prompt_change == "reuse"
@@ -104,10 +94,8 @@ class Edits:
             # Any that are invalid from now on are taken to have been made so by this.
             definition = definition.model_copy(update={"unjudged_before": None})
         if not self.is_trial:
-            earlier = tuple(
-                version.model_copy(update={"was_matched": True}) for version in definition.earlier
-            )
-            definition = definition.model_copy(update={"earlier": earlier})
+            decided = {version.id for version in definition.earlier} - undecided
+            definition = definition.changing(decided, was_matched=True)
         reuses = definition.earlier and definition.earlier[0].choice == "reuse"
         if self.request.on_prompt_change == "ask_again" and reuses:
             self.notice(
@@ -135,8 +123,8 @@ class Edits:
 
         return await self.journal.do(store)
 
-    async def _match(self, definition: Definition, intake: Intake) -> Matches:
-        choice = self.request.on_prompt_change
+    async def _match(self, definition: Definition, intake: Intake, choice: OnChange | None = None) -> Matches:
+        choice = choice or self.request.on_prompt_change
         return await self.journal.do(match, self.job, self.policy, definition, self.prompt, intake, choice)
 
     async def _generation(self, stored: Definition | None) -> tuple[str, bool]:
@@ -152,7 +140,9 @@ class Edits:
         if old.startswith(VARIANT_MARK) != settings.startswith(VARIANT_MARK):
             kind = "an evaluation" if old.startswith(VARIANT_MARK) else "a bulk run"
             raise InputError(f"Job {self.request.job!r} is that of {kind}. Give this one a name of its own.")
-        reuses_after_trial = stored and stored.before_agents_trial and self.request.on_agent_change == "reuse"
+        reuses_after_trial = (
+            stored and stored.ended_by_agent_trials and self.request.on_agent_change == "reuse"
+        )
         if (old in self.digests and not reuses_after_trial) or (
             not stored and await self._was_only_closed(old)
         ):
@@ -170,24 +160,33 @@ class Edits:
             f"{self.request.job!r}. No row was sent. " + _CHOICES.format(option="on_agent_change")
         )
 
-    async def _refuse_if_agent_was_only_tried(self, definition: Definition, intake: Intake) -> None:
-        """Stop if rows that a trial of these settings did not ask have answers from the settings before."""
-        if self.request.on_agent_change == "stop" and (tried := definition.before_agents_trial):
-            undecided = tried.model_copy(update={"choice": "stop"})
-            earlier = tuple(undecided if each is tried else each for each in definition.earlier)
-            matches = await self._match(definition.model_copy(update={"earlier": earlier}), intake)
-            if any(
-                version.generation != definition.current.generation for version in matches.versions_at_stake
-            ):
-                raise self._agent_changed()
+    async def _undecided_agents(self, definition: Definition, intake: Intake) -> set[str]:
+        """The versions that only trials of other settings ended. Stops before paying for their rows."""
+        tried = definition.ended_by_agent_trials
+        if not (
+            tried and self.request.on_agent_change == "stop" and await self.journal.do(self.job.has_answers)
+        ):
+            return set()
+        reopened = definition.changing(tried, choice="stop")
+        try:
+            await self._refuse_to_pay_again(
+                reopened, await self._match(reopened, intake, "stop"), intake, tried
+            )
+        except PromptChangedError:
+            raise self._agent_changed() from None
+        return tried
+
+    async def _release_with(self, old_digest: str) -> Release | None:
+        """A release of the agent whose settings have this digest, in either format."""
+        with contextlib.suppress(PermissionDeniedError):
+            releases = await self.client.list_releases(self.agent)
+            return next((each for each in releases if old_digest in settings_digests(each)), None)
+        return None
 
     async def _was_only_closed(self, old: str) -> bool:
         """Whether settings of format 1 differ from today's only in the form of the agent's schema."""
-        if self.agent.live_release().output:
-            with contextlib.suppress(PermissionDeniedError):
-                releases = await self.client.list_releases(self.agent)
-                return (self.digests[0], old) in map(settings_digests, releases)
-        return False
+        release = await self._release_with(old) if self.agent.live_release().output else None
+        return release is not None and settings_digests(release)[0] == self.digests[0]
 
     def _asking(self, intake: Intake, generation: str, reuses_agent: bool) -> Asking:
         prompt, salt = self.prompt, salt_for(generation, self.schema)
@@ -218,9 +217,25 @@ class Edits:
             else (),
             uses_agents_schema=asking.uses_agents_schema,
             current=asking.version,
+            earlier=await self._before_trial(asking, settings, generation),
             unverified_before=old_before,
             unjudged_before=old_before,
         )
+
+    async def _before_trial(
+        self, asking: Asking, settings: str | None, generation: str | None
+    ) -> tuple[PromptVersion, ...]:
+        """If a job with no definition is trying other settings, its old ones with today's prompt."""
+        if not (self.is_trial and settings and generation) or generation == asking.version.generation:
+            return ()
+        schema = self.schema
+        if asking.uses_agents_schema:
+            if not (release := await self._release_with(settings)):
+                return ()
+            schema = OutputSchema.of_output(release.output)
+        salt = salt_for(generation, schema)
+        old = {"id": digest(salt)[:16], "generation": generation, "salt": salt, "shape": shape_of(schema)}
+        return (asking.version.model_copy(update=old | {"choice": "ask_again"}),)
 
     async def _verify(self, before: Definition, asking: Asking, intake: Intake) -> Definition:
         """Check an assumed prompt against the answers that are older than the job's definition."""
@@ -247,9 +262,33 @@ class Edits:
                 f"not recorded, so its {_answers(count)} cannot be matched with rows. Nothing was spent. Run "
                 "the job once as it was, or set on_prompt_change to 'ask_again' to pay for new ones."
             )
-        return verified if verdict.is_verified or verdict.is_edited else before
+        return verified if verdict.is_verified or (verdict.is_edited and not self.is_trial) else before
 
-    async def _refuse_if_unmatched(self, definition: Definition, matches: Matches, intake: Intake) -> None:
+    async def _refuse_to_pay_again(
+        self, definition: Definition, matches: Matches, intake: Intake, tried: Collection[str]
+    ) -> None:
+        """Stop if rows have answers that the user has not given up.
+
+        Args:
+            tried: The versions that a trial has ended, so that its own rows no longer look new.
+        """
+        if matches.at_stake:
+            what = self._what_changed(matches.versions_at_stake, definition.current)
+            raise PromptChangedError(
+                f"{what}, and would pay again for {_answers(len(matches.at_stake))}. Nothing was spent. "
+                + _CHOICES.format(option="on_prompt_change")
+            )
+        if matches.formatted:
+            raise PromptChangedError(
+                f"Job {self.request.job!r} was asked with other number formats or links than its input has "
+                f"now, such as 0.15 for 15%, and would pay again for {_answers(matches.formatted)}. "
+                "Nothing was spent. " + _CHOICES.format(option="on_prompt_change")
+            )
+        await self._refuse_if_unmatched(definition, matches, intake, tried)
+
+    async def _refuse_if_unmatched(
+        self, definition: Definition, matches: Matches, intake: Intake, tried: Collection[str]
+    ) -> None:
         """Stop if rows that look new may be old ones that an earlier prompt cannot be applied to."""
         if self.request.on_prompt_change == "ask_again" or not matches.unanswered:
             return
@@ -261,7 +300,7 @@ class Edits:
             if version.choice == "reuse":
                 is_unsafe = not earlier.can_be_matched
             else:
-                is_unsafe = bool(earlier.lost_columns) and most_look_new
+                is_unsafe = bool(earlier.lost_columns) and (most_look_new or version.id in tried)
             if is_unsafe and (count := await self.journal.do(self.job.count_answers)):
                 remedy = (
                     "If it was only renamed," if earlier.can_be_matched else "Put that back for one run and"
