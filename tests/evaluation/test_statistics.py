@@ -3,7 +3,6 @@
 import random
 
 import pytest
-from scipy import stats
 
 from cargo_prefect.evaluation.scoring import compare
 from cargo_prefect.evaluation.statistics import holm_adjusted, interval, paired_p_value
@@ -14,6 +13,8 @@ COUNTS += [(CHANCE.randint(0, rows), rows) for rows in CHANCE.sample(range(1, 20
 
 
 def test_intervals_and_p_values_are_scipys():
+    from scipy import stats
+
     for count, rows in COUNTS:
         test = stats.binomtest(count, rows)
         assert interval(count, rows) == pytest.approx(tuple(test.proportion_ci()), abs=1e-9)

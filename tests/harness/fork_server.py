@@ -21,11 +21,12 @@ import warnings
 from pathlib import Path
 
 _COMMAND = ["cargo_prefect.cli.run", "cargo_prefect.batch.runner", "cargo_prefect.agents"]
-_PREFECT = ["prefect.main", "cargo_prefect.tasks"]
+_PREFECT = ["prefect.main", "prefect.flow_engine", "prefect.task_engine", "cargo_prefect.tasks"]
+_LIBRARIES = ["pytest", "pandas", "openpyxl", "psycopg", "fastapi.encoders", "sqlalchemy.ext.asyncio"]
 MODULES = {
     "command": [*_COMMAND, "sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "psycopg"],
     "flow": _PREFECT,
-    "worker": [*_COMMAND, *_PREFECT, "cargo_prefect.emulator", "pytest", "pandas", "openpyxl", "psycopg"],
+    "worker": [*_COMMAND, *_PREFECT, "cargo_prefect.emulator", *_LIBRARIES],
 }
 GC_THRESHOLD = 20_000
 
