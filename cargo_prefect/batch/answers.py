@@ -128,10 +128,17 @@ class Policy:
         self.started_at = started_at
         self._estimated_at = started_at - estimate_age
         self.retry_failed = request.retry_failed
-        self._retries_invalid = request.retry_failed and not keeps_invalid
+        self._keeps_invalid = keeps_invalid
         self.is_packed = request.packing is not None
-        self.keeps_every_answer = not self._retries_invalid and request.max_age_seconds is None
+
+    @property
+    def keeps_every_answer(self) -> bool:
         """Whether a prompt whose only outcome is an answer never needs sending."""
+        return not self._retries_invalid and self._request.max_age_seconds is None
+
+    @property
+    def _retries_invalid(self) -> bool:
+        return self.retry_failed and not self._keeps_invalid
 
     def judge(self, text: str) -> tuple[Any, str | None]:
         """An answer's value, and why it is invalid if it is."""

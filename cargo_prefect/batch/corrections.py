@@ -7,7 +7,8 @@ a row shows the agent's answer again once its correction is removed.
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import compress
@@ -25,7 +26,10 @@ from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.written_form import WrittenForm
 from cargo_prefect.records import Prompt, Records, Source, Table, names
 from cargo_prefect.records.cells import Row, as_shown
+from cargo_prefect.records.sheet_cells import without_respelling
 from cargo_prefect.records.storage import DataFile
+
+_Cells = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -81,9 +85,12 @@ class Corrections:
         answered = {prompt for prompt, correction in self.by_prompt.items() if not correction.lacking}
         if not answered:
             return intake
-        rest = replace(intake, prompts=Spool(), rows=Spool(), total=0, characters=0)
-        for keys, texts, rows in intake.pages():
+        rest = replace(intake, prompts=Spool(), rows=Spool(), skipped=Spool(), total=0, characters=0)
+        for (keys, texts, rows), skipped in zip(intake.pages(), intake.skipped, strict=True):
             is_asked = [text not in answered for text in texts]
+            rest.skipped.append(
+                skipped + [(at, rows[at], None) for at, asked in enumerate(is_asked) if not asked]
+            )
             texts = list(compress(texts, is_asked))
             rest.prompts.append((list(compress(keys, is_asked)), texts))
             rest.rows.append(list(compress(rows, is_asked)))
@@ -112,14 +119,17 @@ def read_corrections(
         return corrections
     names.require(set(columns) - intake.sparse_columns, source.columns, "the corrections")
     reader = _Reader(corrections, source.columns, request.column_prefix, columns)
-    by_cells: dict[tuple[str, ...], Correction] = {}
+    by_cells: dict[_Cells, Correction] = {}
+    spellings: defaultdict[_Cells, set[_Cells]] = defaultdict(set)
     empty = []
     for place, row in rows:
         if correction := reader.read(place, row):
-            _add(by_cells, identity(row, columns, as_shown), correction)
+            _add(by_cells, shown := identity(row, columns, as_shown), correction)
+            for cells in (shown, _without_respelling(row, columns)):
+                spellings[cells].add(shown)
         else:
             empty.append(place)
-    unmatched = _match(by_cells, columns, intake, corrections.by_prompt)
+    unmatched = _match(by_cells, spellings, columns, intake, corrections.by_prompt)
     for correction in corrections.by_prompt.values():
         reader.check(correction)
     if reader.unknown:
@@ -245,21 +255,27 @@ def _prompt_columns(prompt: Prompt, intake: Intake, earlier: Layout | None) -> l
 
 
 def _match(
-    by_cells: dict[tuple[str, ...], Correction],
+    by_cells: dict[_Cells, Correction],
+    spellings: Mapping[_Cells, set[_Cells]],
     columns: list[str],
     intake: Intake,
     by_prompt: dict[str, Correction],
 ) -> list[str]:
-    """Fill in `by_prompt`. Returns the places of the corrections that match no row."""
-    matched: dict[tuple[str, ...], tuple[str, ...]] = {}
+    """Fill in `by_prompt`. Returns the places of the corrections that match no row.
+
+    Args:
+        spellings: For each way to spell a correction's cells, its keys in `by_cells`.
+    """
+    matched: dict[_Cells, _Cells] = {}
     for (_, texts, rows), skipped in zip(intake.pages(), intake.skipped, strict=True):
         for text, row in [*zip(texts, rows, strict=True), *((None, row) for _, row, _ in skipped)]:
             # An output holds a sheet's number without its format, and a person may type either.
-            shown = identity(row, columns, as_shown)
-            for cells in {shown, identity(row, columns)} if intake.is_from_excel else (shown,):
-                if not (correction := by_cells.get(cells)):
-                    continue
-                if matched.setdefault(cells, shown) != shown:
+            forms = [asked := identity(row, columns, as_shown)]
+            if intake.is_from_excel:
+                forms += [identity(row, columns), asked := _without_respelling(row, columns)]
+            for cells in {cells for form in forms for cells in spellings.get(form, ())}:
+                correction = by_cells[cells]
+                if matched.setdefault(cells, asked) != asked:
                     raise InputError(
                         f"The correction at {correction.place} matches rows that differ only in a number's "
                         "format, as $5 and ¥5 do. Type that cell as the sheet shows it."
@@ -267,6 +283,10 @@ def _match(
                 if text is not None:
                     _add(by_prompt, text, correction)
     return [correction.place for cells, correction in by_cells.items() if cells not in matched]
+
+
+def _without_respelling(row: Row, columns: list[str]) -> _Cells:
+    return identity(without_respelling(row, row), columns, as_shown)
 
 
 def _add(corrections: dict[Any, Correction], key: Any, new: Correction) -> None:

@@ -162,7 +162,7 @@ def _failure(session: Session, totals: Totals, stop: Stop) -> BatchError:
         total=session.intake.total + session.intake.total_skipped,
         sent=totals.sent,
         credits=round(totals.spend.spent, 9),
-        unpriced=totals.spend.unpriced,
+        unpriced=totals.spend.unpriced + totals.left_open,
         earlier_sent=totals.earlier_sent,
         earlier_credits=totals.earlier_credits,
         causes=dict(totals.causes.most_common(_CAUSES)),
@@ -178,9 +178,11 @@ def _project(session: Session, totals: Totals, new: int, size: int, *, own_key: 
     """The estimate for rows that go as the sample went, `size` in each message."""
     spend, latencies, request = totals.own_spend, totals.latencies, session.request
     sampled = totals.sent - totals.unused
-    # By the rows that were answered, since failures may be free, and the rest may not fail.
-    left, priced = max(0, new - sampled), min(sampled - spend.unpriced * size, spend.priced * size)
-    price = spend.spent / priced if priced > 0 and spend.priced and not own_key else None
+    left, costed, price = max(0, new - sampled), sampled - spend.unpriced * size, None
+    if costed > 0 and spend.priced and not own_key:
+        # Failures may be free, and the rest may not fail. If they were billed, the dearest record shows it.
+        by_answers = min(spend.spent / spend.priced, spend.dearest) / size
+        price = max(spend.spent / costed, by_answers)
     rounds = max(1, left / size / request.concurrency_on(request.via))
     return Estimate(
         job=request.job,

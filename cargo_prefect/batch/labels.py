@@ -43,6 +43,9 @@ class Field:
         self._items = Field({"anyOf": kinds}) if (kinds := parts_of(branches, "items")) else None
         self._fields = {name: Field(its) for name, its in fields_of(schema).items() if isinstance(its, dict)}
         self._is_tuple = any("prefixItems" in branch for branch in branches)
+        self._is_free_text = any(
+            "string" in branch.get("type", "string") and not choices_of(branch) for branch in branches
+        )
         self.empty_values: list[Any] = list(filter(self.allows, (None, "", [])))
         """What an output's blank cell may stand for."""
 
@@ -50,6 +53,12 @@ class Field:
     def is_choice(self) -> bool:
         """Whether it is an enum, a boolean, or a list of those."""
         return bool(self._choices or (self._items and self._items.is_choice))
+
+    @property
+    def holds_free_text(self) -> bool:
+        """Whether it, or any part of it, is text that is not one of some choices."""
+        parts = filter(None, [self._items, *self._fields.values()])
+        return self._is_free_text or any(part.holds_free_text for part in parts)
 
     def allows(self, value: Any) -> bool:
         return self._validator.is_valid(value)

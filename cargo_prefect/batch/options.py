@@ -117,7 +117,7 @@ class BatchRequest(Generic[AnswerT]):
         budget: A cap that several jobs share, such as `Budget("2027-01", credits=70)`.
         on_agent_change: What to do with the job's answers once the agent has changed: `"stop"` before
             spending, `"reuse"` them, or `"ask_again"` and pay. A choice holds for later runs, except an
-            `"ask_again"` in an estimate or a run with `limit`.
+            `"ask_again"` in an estimate or a run that `limit` cuts short.
         on_prompt_change: The same choice, for when `prompt` or `output_schema` has changed.
         max_age: Asks a row again once its answer is this old, in seconds or as a `timedelta`. By default
             answers never expire.

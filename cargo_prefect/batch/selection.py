@@ -1,13 +1,13 @@
 """Which rows a run skips: those that `where` refuses, and those that lack an answer which they need."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.batch.layout import Step
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import Row
-from cargo_prefect.records.prompt_function import PromptFunction, place_of
+from cargo_prefect.records.prompt_function import place_of
 from cargo_prefect.records.sheet_cells import Unusable
 
 
@@ -32,19 +32,25 @@ class Selection:
             has_failed = row[step.status] != "skipped"
             if (self._where and has_failed) or self._needs(step, row):
                 return _lacking(step)
-        if self._where and Unusable in map(type, row.values()):
-            _refuse_missing_cells(self._where, row)
+        if self._where is None:
+            return None
+        gap = next(filter(_is_gap, row.values()), None) if Unusable in map(type, row.values()) else None
+        watched = None if gap is None else _RowWithGaps(row)
         try:
-            return None if self._where is None or self._where(dict(row)) else Skip(None)
+            return None if self._where(watched or dict(row)) else Skip(None)
         except Exception as error:
-            if unanswered and isinstance(
-                error, TypeError | AttributeError
-            ):  # It looked into a missing answer.
-                return _lacking(unanswered[0])
+            if isinstance(error, TypeError | AttributeError):
+                if unanswered:  # It looked into a missing answer.
+                    return _lacking(unanswered[0])
+                if gap is not None:  # It needs the whole row as a dict, as `json.dumps` does.
+                    raise InputError(gap.problem) from None
             hint = near_matches(str(error), row) if isinstance(error, KeyError) else ""
             raise InputError(
                 f"The `where` function raised {type(error).__name__}{place_of(error)}.{hint}"
             ) from None
+        finally:
+            if watched and watched.problem:
+                raise InputError(watched.problem) from None
 
     def _needs(self, step: Step, row: Row) -> bool:
         if function := self._prompt.function:
@@ -53,12 +59,27 @@ class Selection:
         return any(f"{field.casefold()}.".startswith(f"{answer}.") for field in self._prompt.fields)
 
 
-def _refuse_missing_cells(where: Callable[[Mapping[str, Any]], Any], row: Row) -> None:
-    """Refuse a row if `where` goes by a cell that only looks blank, as a formula with no result does."""
-    verdict = PromptFunction(lambda row: str(bool(where(row))))
-    for column, cell in row.items():
-        if type(cell) is Unusable and not cell and verdict.depends_on(row, column):
-            raise InputError(cell.problem)
+class _RowWithGaps(Mapping[str, Any]):
+    """A row with cells that only look blank, as a formula with no result does. It notes the use of one."""
+
+    def __init__(self, row: Row) -> None:
+        self._row = row
+        self.problem: str | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        if _is_gap(cell := self._row[name]):
+            self.problem = cell.problem
+        return cell
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._row)
+
+    def __len__(self) -> int:
+        return len(self._row)
+
+
+def _is_gap(cell: Any) -> bool:
+    return type(cell) is Unusable and not cell
 
 
 def _lacking(step: Step) -> Skip:

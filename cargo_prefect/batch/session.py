@@ -358,11 +358,9 @@ async def open_session(
         recovery = Recovery(client, journal, job, request.job, request.settle, hooks.notice)
         cancellations = Cancellations(client, recovery.names, variant.began_at if variant else None)
         await recovery.look()
-        limits = [request.limit, *(step.limit for step in (earlier.steps if earlier else ()))]
-        is_trial = is_sample or any(limit is not None for limit in limits)
         digests = (variant.digest, variant.digest) if variant else settings_digests(release)
         edits = Edits(
-            client, journal, job, request, agent, digests, prompt, schema, policy, hooks.notice, is_trial
+            client, journal, job, request, agent, digests, prompt, schema, policy, hooks.notice, is_sample
         )
         salt = await edits.likely_salt()
         selection = Selection(prompt, request.where, earlier.steps if earlier else [])
@@ -379,6 +377,7 @@ async def open_session(
         )
         step.limit = request.limit if intake.total + intake.total_skipped == request.limit else None
         layout = await asyncio.to_thread(destination.lay_out, earlier or Layout(intake.columns), step, intake)
+        edits.is_trial |= any(each.limit is not None for each in layout.steps)
         yield Session(
             client, request, hooks, journal, job, recovery, cancellations, agent, schema, policy,
             edits, await asyncio.to_thread(corrections.still_to_ask, intake), intake, corrections, layout,

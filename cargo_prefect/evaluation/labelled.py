@@ -19,6 +19,7 @@ from cargo_prefect.chat.schema_parts import fields_of
 from cargo_prefect.evaluation.options import Candidate, Evaluation
 from cargo_prefect.records import Prompt, Records, names
 from cargo_prefect.records.cells import Row, as_json, as_text
+from cargo_prefect.records.sheet_cells import without_respelling
 from cargo_prefect.records.write_text import unguarded
 
 MOST_ROWS = 100_000
@@ -207,7 +208,7 @@ class _RowReader:
 
 def _render(prompt: Prompt, row: Row) -> str:
     """A row's prompt, with its cells in their standard spelling so that a respelt file costs nothing."""
-    text = prompt.render(row)
+    text = prompt.render(row := without_respelling(row, row))
     if prompt.function:
         prompt.function.study(row, text)
         prompt.check_cells(row)
@@ -229,7 +230,7 @@ def _answer_columns(fields: JSON, columns: list[str], inputs: Sequence[str]) -> 
 
 def _without_prose(found: dict[str, str], fields: JSON, rows: Iterable[Row]) -> dict[str, str]:
     """Leave out the fields that hold sentences, which no two answers would word alike, unless all do."""
-    open_ended = {name for name in found if name and not Field(fields[name]).is_choice}
+    open_ended = {name for name in found if name and Field(fields[name]).holds_free_text}
     prose = {
         name
         for row in rows

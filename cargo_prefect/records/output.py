@@ -1,13 +1,14 @@
 """Where a run's results go."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records import write_xlsx
 from cargo_prefect.records.parts import would_read
+from cargo_prefect.records.reader import SeveralSheetsError
 from cargo_prefect.records.sink import Column, Rows
 from cargo_prefect.records.source import Records, Source
 from cargo_prefect.records.storage import DataFile, import_extra
@@ -62,15 +63,22 @@ class Output:
                 )
 
     def present_rows(self, column: str) -> Iterator[dict[str, Any]]:
-        """The rows that writing would replace. If our sheet was renamed, it is the one that has `column`."""
+        """The rows that writing would replace. If our sheet was renamed, any that has `column` counts."""
         if not self._file.exists():
             return
         records = iter(Source(self._location, quoted=True, sheet=write_xlsx.SHEET))
         try:
             first = list(islice(records, 1))
         except InputError:
-            first, records = [], iter(Source(self._location, quoted=True, fields=[column]))
+            first, records = [], self._from_any_sheet(column)
         yield from (row for _, row in chain(first, records))
+
+    def _from_any_sheet(self, column: str) -> Generator[tuple[int, dict[str, Any]]]:
+        try:
+            yield from Source(self._location, quoted=True, fields=[column])
+        except SeveralSheetsError as several:
+            for title in several.titles:
+                yield from Source(self._location, fields=[column], sheet=title)
 
     def write(self, columns: Iterable[str | Column], rows: Rows, *, for_excel: bool = False) -> None:
         """Replace the file in one step, or leave it as it was. `rows` may be iterated twice.

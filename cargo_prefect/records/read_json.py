@@ -71,7 +71,7 @@ def read_json(path: str, reading: Reading) -> Numbered:
 
 
 def _array(scanner: "_Scanner", reading: Reading) -> Numbered:
-    reading.is_array = scanner.take("[")
+    reading.may_be_empty = scanner.take("[")
     if not scanner.take("]"):
         yield scanner.record()
         while scanner.take(","):

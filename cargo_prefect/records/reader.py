@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, TextIO
@@ -30,8 +30,8 @@ class Reading:
     links: Links | None = None
     fields: tuple[str, ...] = ()
     columns: list[str] = field(default_factory=list, init=False)
-    is_array: bool = False
-    """Whether the file is a JSON array, which says where its records end."""
+    may_be_empty: bool = False
+    """Whether it is known to be whole even with no header, as a JSON array or a finished export's part is."""
     is_from_excel: bool = False
     """Whether the file is a workbook, or has the byte-order mark that Excel needs."""
     _known: set[str] = field(default_factory=set, init=False)
@@ -82,3 +82,11 @@ class Reading:
             f"the text is not {self.encoding or 'UTF-8'}. Save the file as UTF-8, "
             "or set `encoding` to what it is, such as 'cp1252' or 'utf-16'"
         )
+
+
+class SeveralSheetsError(InputError):
+    """More than one sheet of a workbook has the columns that are wanted."""
+
+    def __init__(self, message: str, titles: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.titles = titles

@@ -116,8 +116,11 @@ class Source:
             parts = find_parts(self._file)
             for part in parts:
                 yield from self._read_part(part)
-                if len(parts) > 1 and not (self._parts[-1].columns or self._parts[-1].is_array):
+                if part.file is not self._file and not (
+                    self._parts[-1].columns or self._parts[-1].may_be_empty
+                ):
                     part.refuse_as_empty()
+                    self._parts[-1].may_be_empty = True
         elif isinstance(self._records, Table | Query):
             from cargo_prefect.records.sql.read import read_sql
 
@@ -171,7 +174,7 @@ class Source:
 
     def refuse_if_blank(self) -> None:
         """Call this after finding no record. A header, or an empty list, says that there are none."""
-        if self.columns or any(part.is_array for part in self._parts) or _has_header(self._records):
+        if self.columns or any(part.may_be_empty for part in self._parts) or _has_header(self._records):
             return
         if self._file:
             raise InputError(

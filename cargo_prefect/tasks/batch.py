@@ -34,7 +34,7 @@ R = TypeVar("R")
 
 # The root run, attempt and job of each call that has succeeded. Another like it is no retry.
 _finished_calls: set[tuple[str, int, str]] = set()
-# By the same key, when an estimate began that has asked failed rows again, until its run begins.
+# When an estimate began that has asked failed rows again, until its run begins.
 _retrying_estimates: dict[tuple[str, int, str], float] = {}
 
 
@@ -85,7 +85,9 @@ async def _run_batch(client: CargoClient, request: BatchRequest[AnswerT]) -> Bat
     async with within_run(client, request) as (hooks, report):
         call = hooks.scope, flow_run.run_count, request.job
         hooks.progress, hooks.refreshes_own = report.progress, call in _finished_calls
-        hooks.estimated_at = None if request.dry_run else _retrying_estimates.pop(call, None)
+        hooks.estimated_at = (
+            None if request.dry_run else _retrying_estimates.pop(_pairing(hooks, request), None)
+        )
         result = await runner.run_batch(client, request, hooks)
     if not request.dry_run:
         _finished_calls.add(call)
@@ -102,11 +104,15 @@ async def _estimate_batch(client: CargoClient, request: _EstimateRequest) -> Est
     """
     async with within_run(client, request) as (hooks, report):
         if request.retry_failed or request.resend_unknown:
-            call = hooks.scope, flow_run.run_count, request.job
-            hooks.estimated_at = _retrying_estimates.setdefault(call, time.monotonic())
+            hooks.estimated_at = _retrying_estimates.setdefault(_pairing(hooks, request), time.monotonic())
         estimate = await estimates.estimate_batch(client, request, request.sample, hooks)
     report.estimated(estimate)
     return estimate
+
+
+def _pairing(hooks: Hooks, request: BatchRequest) -> tuple[str, int, str]:
+    """What an estimate has in common with its run. Outside a flow, that is only the job."""
+    return (hooks.scope, flow_run.run_count, request.job) if flow_run.id else ("", 0, request.job)
 
 
 run_batch = with_fields_of(BatchRequest, _run_batch)

@@ -1,6 +1,7 @@
 """What a file's details mean for a run: what is paid for, and what is written."""
 
 import codecs
+import json
 
 import pyarrow.parquet as pq
 import pytest
@@ -9,7 +10,7 @@ from pydantic import create_model
 from cargo_prefect.api.errors import InputError, PromptChangedError
 from cargo_prefect.batch.routes import server
 from tests.records.workbooks import save
-from tests.support import companies
+from tests.support import companies, edit_in_a_spreadsheet
 
 pytestmark = pytest.mark.anyio
 
@@ -53,12 +54,50 @@ async def test_a_function_that_needs_an_uncalculated_formula_spends_nothing(run,
     assert (await run(path, prompt=lambda row: row["Company"])).sent == 1
 
 
-@pytest.mark.parametrize("where", [lambda row: row["Site"] != "", lambda row: all(row.values())])
+@pytest.mark.parametrize(
+    "where",
+    [
+        lambda row: row["Site"] != "",
+        lambda row: "ash.example" in row.values(),
+        lambda row: create_model("Lead", Site=(str, ""))(**row).Site,
+        lambda row: "ash.example" in json.dumps(row),
+    ],
+    ids=["by name", "by value", "by a model", "as JSON"],
+)
 async def test_where_does_not_take_an_uncalculated_formula_for_a_blank(run, tmp_path, where):
     path = save(tmp_path / "in.xlsx", [["Company", "Site"], ["Ash", "=A2"]])
     with pytest.raises(InputError, match="cell B2 has no saved result"):
         await run(path, where=where)
-    assert (await run(path, where=lambda row: row["Company"])).sent == 1
+
+
+async def test_where_sees_each_row_once_beside_a_formula_that_it_does_not_use(run, tmp_path):
+    path = save(
+        tmp_path / "in.xlsx", [["Company", "Site"], *([name, "=1"] for name in ("Ash", "Ash", "Elm"))]
+    )
+    seen = set()
+    result = await run(path, where=lambda row: not (row["Company"] in seen or seen.add(row["Company"])))
+
+    assert [row["cargo_status"] for row in result.rows()] == ["success", "skipped", "success"]
+
+
+async def test_a_finished_export_may_have_no_rows(run, tmp_path):
+    (export := tmp_path / "export").mkdir()
+    (export / "part-0.jsonl").touch()
+    with pytest.raises(InputError, match="_SUCCESS"):
+        await run(export)
+    (export / "_SUCCESS").touch()
+
+    assert (await run(export)).total == 0
+
+
+@pytest.mark.parametrize("code", ["General", "#,##0.00"])
+async def test_a_correction_outlasts_a_format_that_only_respells_its_number(run, tmp_path, code):
+    job = {"prompt": "{Company} {N}", "to": tmp_path / "out.xlsx"}
+    await run(sheet(tmp_path, "#,##0"), **job)
+    fixes = edit_in_a_spreadsheet(job["to"], tmp_path / "fixes.xlsx", {0: {"cargo_answer": "Right"}})
+    result = await run(sheet(tmp_path, code), corrections=fixes, on_prompt_change="reuse", **job)
+
+    assert (next(result.rows())["cargo_answer"], result.unmatched_corrections) == ("Right", [])
 
 
 @pytest.mark.parametrize(("name", "has_mark"), [("in.xlsx", True), ("marked.csv", True), ("in.csv", False)])

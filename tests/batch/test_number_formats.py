@@ -131,3 +131,29 @@ async def test_rows_without_formats_gain_no_links_and_are_not_searched(ask, monk
     monkeypatch.setattr(formats.FormatChanges, "_stored_forms", None)
     await ask(1)
     assert ((await ask(1, 2)).sent, added) == (1, [])
+
+
+@pytest.mark.parametrize("codes", [("General", DOLLARS), (DOLLARS, "General"), (DOLLARS, EUROS)])
+async def test_a_format_does_not_hide_an_edit_of_a_function(ask, codes):
+    await ask((1200, codes[0]), prompt=function)
+    with pytest.raises(PromptChangedError):
+        await ask((1200, codes[1]), prompt=lambda row: f"Rate {row['C']} {row['N']}")
+
+
+async def test_a_functions_answer_is_reused_through_two_formats_and_an_edit(ask):
+    await ask(1200, prompt=function)
+    await ask((1200, DOLLARS), prompt=function, on_prompt_change="reuse")
+
+    assert (await ask((1200, f"{DOLLARS}.00"), prompt=EDITED, on_prompt_change="reuse")).sent == 0
+
+
+@pytest.mark.parametrize(
+    "not_asked",
+    [{"where": lambda row: "€" in str(row["N"])}, {"corrections": [{"C": "x", "N": "$5", "answer": "Mine"}]}],
+    ids=["skipped", "corrected"],
+)
+async def test_a_row_that_is_not_asked_still_owns_its_answer(ask, not_asked):
+    await ask((5, DOLLARS))
+    result = await ask((5, DOLLARS), (5, EUROS), on_prompt_change="reuse", **not_asked)
+
+    assert answers(result)[1] == "x €5"

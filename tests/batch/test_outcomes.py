@@ -240,10 +240,13 @@ async def test_a_cancelled_run_counts_the_messages_whose_cost_it_never_read(stop
     assert (result.credits, result.unpriced) == (0, 3)
 
 
-async def test_a_workbook_whose_sheet_was_renamed_keeps_its_answers_too(run, stopped, tmp_path):
+@pytest.mark.parametrize("is_copied", [False, True])
+async def test_a_workbook_whose_sheet_was_renamed_keeps_its_answers_too(run, stopped, tmp_path, is_copied):
     await run(companies(3), to=(output := tmp_path / "out.xlsx"))
     book = openpyxl.load_workbook(output)
     book.active.title = "Monday"
+    if is_copied:
+        book.copy_worksheet(book.active)
     book.save(output)
 
     await stopped(companies(3), "was left as it was", to=output, job="new", max_credits=0)

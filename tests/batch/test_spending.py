@@ -8,7 +8,7 @@ from cargo_prefect.api.errors import BatchError
 from cargo_prefect.batch.estimate import estimate_batch
 from cargo_prefect.batch.options import BatchRequest, Hooks
 from cargo_prefect.emulator import Answer, Fault, Quirks
-from tests.support import billed, companies, once_each, prompts, until
+from tests.support import SCHEMA, billed, companies, once_each, prompts, until
 
 pytestmark = pytest.mark.anyio
 
@@ -234,9 +234,32 @@ async def test_dear_answers_that_are_also_slow_do_not_carry_a_run_past_its_cap(s
     assert 5 <= cargo.spent() <= 6 * 1.15
 
 
-async def test_free_failures_in_a_sample_do_not_lower_the_estimate(client, cargo):
-    answers = iter([Answer(error="Overloaded.", credits=0)] * 8)
+@pytest.mark.parametrize("failure_costs", [0, 1])
+async def test_failures_in_a_sample_neither_lower_nor_raise_the_estimate(client, cargo, failure_costs):
+    answers = iter([Answer(error="Overloaded.", credits=failure_costs)] * 8)
     cargo.configure(responder=lambda question: next(answers, Answer(credits=1)))
     request = BatchRequest("Scorer", companies(30), prompt="Score {Company}", job="scores")
 
     assert (await estimate_batch(client, request, 10)).credits == 20
+
+
+async def test_a_stopped_estimate_counts_the_messages_that_it_leaves(client, cargo):
+    async def is_cancelled(_):
+        return len(cargo.ledger()) == 3
+
+    cargo.configure(latency=600)
+    request = BatchRequest("Scorer", companies(3), prompt="Score {Company}", job="scores")
+    with pytest.raises(BatchError, match="3 messages of unknown cost"):
+        await estimate_batch(client, request, 3, Hooks(is_cancelled=is_cancelled))
+
+
+async def test_invalid_answers_that_stay_invalid_are_not_all_paid_for_again(run, cargo):
+    cargo.configure(responder=lambda question: "Junk")
+    job = {"output_schema": SCHEMA, "max_failure_rate": 1, "concurrency": 2}
+    while len(cargo.ledger()) < 60:
+        with contextlib.suppress(BatchError):
+            await run(companies(60), **job)
+    with contextlib.suppress(BatchError):
+        await run(companies(60), retry_failed=True, **job | {"max_failure_rate": 0.5})
+
+    assert 60 < len(cargo.ledger()) < 100

@@ -12,6 +12,7 @@ from tests.support import companies
 pytestmark = pytest.mark.anyio
 
 ROWS = companies(6)
+NOTED = [row | {"Note": row["Company"].upper()} for row in ROWS]
 NEW_AGENT = {"on_agent_change": "ask_again"}
 NEW_PROMPT = {"on_prompt_change": "ask_again"}
 
@@ -56,10 +57,10 @@ async def test_a_trial_that_gave_up_no_answers_leaves_nothing_to_decide(night, d
 
 
 async def test_a_job_whose_limit_takes_all_its_rows_chooses_once(run, deploy):
-    await run(ROWS, limit=50)
+    await run(NOTED, prompt="Score {Company} {Note}", limit=50)
     await deploy("Better")
 
-    assert (await run(ROWS, limit=50, **NEW_AGENT)).sent == 6
+    assert (await run(ROWS, limit=50, **NEW_AGENT, **NEW_PROMPT)).sent == 6
     assert (await run(companies(8), limit=50)).sent == 2
 
 
@@ -76,10 +77,12 @@ async def test_a_limit_on_an_earlier_step_makes_a_trial(run):
 
 @pytest.mark.parametrize("error", [PromptChangedError, AgentChangedError])
 async def test_the_rest_is_kept_although_a_column_left_with_the_trial(run, deploy, error):
-    await run([row | {"Note": row["Company"].upper()} for row in ROWS], prompt="Score {Company} {Note}")
+    await run(NOTED, prompt="Score {Company} {Note}")
     if error is AgentChangedError:
         await deploy("Trial")
     await run(ROWS, limit=4, **NEW_AGENT, **NEW_PROMPT)
+    await run(ROWS, limit=4)
+    await run(ROWS[:4])
 
     with pytest.raises(error):
         await run(ROWS)

@@ -204,3 +204,13 @@ async def test_any_corrected_cell_of_a_chains_last_step_is_a_test(client, cargo,
         await apply_agent(client, gated, on_event=events.append)
     assert cargo.ledger()[2].prompt == cargo.ledger()[1].prompt
     assert any("Not compared, for holding sentences: 'check_answer.reason'" in str(each) for each in events)
+
+
+@pytest.mark.anyio
+async def test_a_list_of_numbers_is_compared_however_long_it_is(client, cargo):
+    fields = {"is_red": {"type": "boolean"}, "years": {"type": "array", "items": {"type": "integer"}}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    cargo.configure(responder=lambda question: {"is_red": True, "years": [1, 2]})
+    gate = {"table": [{"text": "Rose", "is_red": True, "years": "[1, 2, 3, 4]"}], "prompt": "{text}"}
+    with pytest.raises(GateError):
+        await apply_agent(client, AgentSpec(name="Sorter", output_schema=schema, gate=gate))

@@ -13,6 +13,7 @@ from cargo_prefect.batch.jobs import cancel_job, forget_job, show_job
 from cargo_prefect.batch.options import Budget, Hooks
 from cargo_prefect.emulator import Answer, Fault
 from tests.evaluation.helpers import SCHEMA, SOL, labelled
+from tests.records.workbooks import save
 from tests.support import SEND, start, until, write_csv
 
 pytestmark = pytest.mark.anyio
@@ -237,3 +238,13 @@ async def test_packs_that_were_far_from_full_are_pointed_out(evaluate):
         report = await evaluate(8, {"packed": {"pack": 8}}, sample=sample)
 
     assert "packed had 4 rows in a message on average" in report.notes[0]
+
+
+async def test_a_format_that_only_respells_a_number_is_not_evaluated_again(evaluate, tmp_path):
+    for code in ("General", "#,##0"):
+        rows = ([row["text"], (1200, code), row["truth"]] for row in labelled(4))
+        report = await evaluate(
+            save(tmp_path / "in.xlsx", [["text", "N", "truth"], *rows]), prompt="{text} {N}"
+        )
+
+    assert report.sent == 0

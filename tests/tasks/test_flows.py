@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 import cargo_prefect
 from cargo_prefect import AgentSpec, BatchError, CargoAgent, CargoCredentials, InputError, tasks
-from cargo_prefect.emulator import Fault, default_answer
+from cargo_prefect.emulator import Answer, Fault, default_answer
 from cargo_prefect.tasks import aio, apply_agent, ask, run_batch
 from tests.support import billed, companies, once_each, prompts, read_csv, write_csv
 from tests.tasks.helpers import BATCH, fails_once
@@ -259,3 +259,11 @@ def test_every_task_is_a_real_uncached_task_with_an_async_twin():
         assert inspect.signature(sync.fn) == inspect.signature(twin.fn)
         assert next(iter(inspect.signature(sync.fn).parameters)) == "cargo"
     assert [name for name in cargo_prefect.__all__ if not hasattr(cargo_prefect, name)] == []
+
+
+def test_outside_a_flow_a_run_does_not_retry_what_its_estimate_has(cargo, cargo_emulator):
+    cargo_emulator.configure(responder=lambda question: Answer(error="Down."))
+    for call in (run_batch, tasks.estimate_batch, run_batch):
+        call(cargo, "Scorer", companies(3), retry_failed=True, max_failure_rate=1, **BATCH)
+
+    assert len(cargo_emulator.ledger()) == 6

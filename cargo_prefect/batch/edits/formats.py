@@ -100,6 +100,13 @@ class FormatChanges:
                     if self._prompt.function:  # Once it is edited, only their cells can name its rows.
                         yield _shown_as(name_of_cells(self._current, form)), name_of_cells(self._current, row)
 
+    def stored_prompts(self, rows: list[Row]) -> Iterator[Link]:
+        """What a function makes of `plain` rows without their formats, so that these cannot hide its edit."""
+        for row in rows if self._intake.has_sheet_cells else ():
+            for form in self._stored_forms(row):
+                if form is not row and (pair := self._name_today(form)):
+                    yield name_of_cells(self._current, form), pair[0]
+
     def kept(self, names: Mapping[int, bytes], unstored: Changes) -> dict[int, set[bytes]]:
         """For rows with these names, the keys of the answers that the user kept at a change of format."""
         linked = self._links.follow(map(_keeps, names.values()))
@@ -135,14 +142,19 @@ class FormatChanges:
         for name, key in chain(own.values(), *(names.items() for names in stored.values())):
             starts.setdefault(name, {name}).add(key)
         paid = self._paid(version, starts)
-        replaced = self._links.follow(map(_replaces, paid))
+        # A choice is recorded by the prompt's standard key, to which a function's cells lead.
+        aliases = self._links.spread({name: {name} for name in paid}, 1)
+        replaced = self._links.follow(map(_replaces, chain.from_iterable(aliases.values())))
         reformatted, met = [], set()
         for at, (name, _) in own.items():
             if name in paid:
                 met.add(at)
             elif names := others[at] & paid.keys():
                 met.add(at)
-                newest = names.difference(*(replaced[_replaces(each)] for each in names)) or names
+                older = {
+                    old for each in names for alias in aliases[each] for old in replaced[_replaces(alias)]
+                }
+                newest = {each for each in names if older.isdisjoint(aliases[each])} or names
                 sources = {each: paid[each] for each in newest}
                 looks = self._shown_names(version, rows[at])
                 reformatted.append(_Reformatted(name, looks, frozenset(stored[at]), sources))
@@ -168,7 +180,7 @@ class FormatChanges:
         """Compare reformatted rows with all of today's, which may own their answers or share a prompt."""
         wanted = {name for row in reformatted for name in (*row.shown, *row.sources)}
         today: defaultdict[bytes, set[frozenset[bytes]]] = defaultdict(set)
-        for row in chain.from_iterable(self._intake.rows):
+        for row in self._intake.all_rows():
             for name in self._shown_names(version, row) & wanted:
                 today[name].add(frozenset(self._stored_names(version, row)))
         sources: defaultdict[bytes, dict[bytes, set[bytes]]] = defaultdict(dict)

@@ -191,8 +191,9 @@ class _Matcher:
         page.new_links.update(self._formats.links_from_stored(rows, names))
         if self._prompt.function:
             cells = [name_of_cells(self._current, row) for row in rows]
-            made = self._links.follow(cells)
-            new = {(name, key) for name, key in zip(cells, names, strict=True) if key not in made[name]}
+            pairs = [*zip(cells, names, strict=True), *self._formats.stored_prompts(rows)]
+            made = self._links.follow(name for name, _ in pairs)
+            new = {(name, key) for name, key in pairs if key not in made[name]}
             self._matches.function_changed |= any(made[name] for name, _ in new)
             page.new_links |= new
         return page

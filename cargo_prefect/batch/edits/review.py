@@ -87,6 +87,8 @@ class Edits:
         tried = {version.id for version in before.earlier if version.was_only_tried}
         await self._refuse_to_pay_again(definition, matches, intake, tried)
         undecided = await self._undecided_agents(definition, intake)
+        undecided |= {each.id for each in definition.earlier if each.id in tried and each.choice == "stop"}
+        definition = definition.changing(undecided, choice="ask_again")  # They stay as their trial left them.
         if not stored:
             await self._refuse_if_reuse_is_unrecorded()
         is_reusing = asking.reuses_agent or self.request.on_prompt_change == "reuse"
@@ -209,7 +211,8 @@ class Edits:
         has_old_answers = generation == asking.version.generation and await self.journal.do(
             self.job.has_answers
         )
-        old_before = await self.journal.do(self.job.now) if has_old_answers else None
+        earlier = await self._before_trial(asking, settings, generation)
+        old_before = await self.journal.do(self.job.now) if has_old_answers or earlier else None
         return Definition(
             settings=asking.settings,
             generations=((settings, generation),)
@@ -217,8 +220,8 @@ class Edits:
             else (),
             uses_agents_schema=asking.uses_agents_schema,
             current=asking.version,
-            earlier=await self._before_trial(asking, settings, generation),
-            unverified_before=old_before,
+            earlier=earlier,
+            unverified_before=None if earlier else old_before,
             unjudged_before=old_before,
         )
 

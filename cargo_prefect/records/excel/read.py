@@ -18,7 +18,7 @@ from cargo_prefect.records.excel import links, merged
 from cargo_prefect.records.excel.details import Details, Link, address_of, cell_name
 from cargo_prefect.records.excel.xls import XlsFile
 from cargo_prefect.records.excel.xlsx import XlsxFile
-from cargo_prefect.records.reader import Numbered, Reading
+from cargo_prefect.records.reader import Numbered, Reading, SeveralSheetsError
 from cargo_prefect.records.sheet_cells import Unusable, formatted
 from cargo_prefect.records.storage import import_extra
 
@@ -149,8 +149,9 @@ def _choose(sheets: Iterator[_Sheet], reading: Reading) -> _Sheet | None:
         if score > best_score:
             best, best_score = sheet, score
     if len(rivals) > 1:
-        raise InputError(
+        raise SeveralSheetsError(
             f"Cannot read {reading.name}: the sheets {', '.join(map(repr, rivals))} could each be the one "
-            "that is meant. Set `sheet` to its name."
+            "that is meant. Set `sheet` to its name.",
+            rivals,
         )
     return best
