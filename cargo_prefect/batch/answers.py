@@ -1,7 +1,7 @@
 """A prompt's stored outcomes, and the policy that says which of them stand and which are asked again."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from cargo_prefect.api.errors import InvalidAnswerError
@@ -130,6 +130,8 @@ class Policy:
         self.retry_failed = request.retry_failed
         self._keeps_invalid = keeps_invalid
         self.is_packed = request.packing is not None
+        self.is_mended: Callable[[Answer], bool] = lambda answer: False
+        """Whether a person's correction makes an invalid answer valid."""
 
     @property
     def keeps_every_answer(self) -> bool:
@@ -148,7 +150,10 @@ class Policy:
             return text, str(error)
 
     def is_valid(self, answer: Answer) -> bool:
-        return answer.status == "answered" and self.judge(decode(answer.text) or "")[1] is None
+        """Whether an outcome is an answer that fits the schema, by itself or with its correction."""
+        return answer.status == "answered" and (
+            self.judge(decode(answer.text) or "")[1] is None or self.is_mended(answer)
+        )
 
     def is_expired(self, answer: Answer) -> bool:
         max_age = self._request.max_age_seconds

@@ -18,6 +18,7 @@ from cargo_prefect.api.errors import InputError, InvalidAnswerError, first_few
 from cargo_prefect.batch.answers import Answer, decode
 from cargo_prefect.batch.copied_rows import WHOLE, answer_columns, identity
 from cargo_prefect.batch.intake import Intake, reading
+from cargo_prefect.batch.keys import keyer
 from cargo_prefect.batch.labels import TEXT, Field, is_blank
 from cargo_prefect.batch.layout import Layout
 from cargo_prefect.batch.options import BatchRequest
@@ -61,7 +62,8 @@ class Corrections:
     form: WrittenForm | None
     by_prompt: dict[str, Correction] = field(default_factory=dict)
     unmatched: list[str] = field(default_factory=list)
-    """The places of those that match no row."""
+    """The places of those that match no row, or only rows that are skipped."""
+    _partial_by_salt: dict[str, dict[bytes, Correction]] = field(default_factory=dict)
 
     def over(self, correction: Correction, paid: Answer | None) -> tuple[Any, str | None]:
         """The answer as an output shows it, and the valid text that the correction is laid over, if any.
@@ -79,6 +81,17 @@ class Corrections:
             basis = decode(paid.text) if paid else None
             return self.form.completed(correction.fields, basis), basis
         return self.form.completed(correction.fields, None), None
+
+    def mends(self, answer: Answer, salt: str) -> bool:
+        """Whether a correction of some fields makes a row's invalid answer valid. `salt` is its key's."""
+        if salt not in self._partial_by_salt:
+            partial = ((prompt, each) for prompt, each in self.by_prompt.items() if each.lacking)
+            self._partial_by_salt[salt] = {keyer(salt)(prompt): each for prompt, each in partial}
+        if correction := self._partial_by_salt[salt].get(answer.key):
+            with contextlib.suppress(InvalidAnswerError):
+                self.over(correction, answer)
+                return True
+        return False
 
     def still_to_ask(self, intake: Intake) -> Intake:
         """The input without the rows whose whole answer is corrected, which it counts as skipped."""
@@ -109,10 +122,11 @@ def read_corrections(
     notice: Callable[[str], None],
 ) -> Corrections:
     """Read and check `request.corrections`, and match them with the input's rows."""
+    for records in (request.corrections, *(step.corrections for step in (earlier.steps if earlier else ()))):
+        _refuse_the_output(records, request.to)
     if request.corrections is None:
         return Corrections(None)
     corrections = Corrections(WrittenForm(schema) if schema else None)
-    _refuse_the_output(request.corrections, request.to)
     source, rows = _read_table(request.corrections, prompt.fields)
     # A function that has met no row has shown no columns.
     if not (rows and (columns := _prompt_columns(prompt, intake, earlier))):
@@ -129,7 +143,7 @@ def read_corrections(
                 spellings[cells].add(shown)
         else:
             empty.append(place)
-    unmatched = _match(by_cells, spellings, columns, intake, corrections.by_prompt)
+    unmatched, skipped = _match(by_cells, spellings, columns, intake, corrections.by_prompt)
     for correction in corrections.by_prompt.values():
         reader.check(correction)
     if reader.unknown:
@@ -141,6 +155,12 @@ def read_corrections(
         notice(
             f"No row has the {first_few(map(repr, columns))} of the corrections at {first_few(unmatched)}. "
             "A spreadsheet may have changed a cell, such as a date or a number with a leading zero."
+        )
+    if skipped:
+        corrections.unmatched += skipped
+        notice(
+            f"The corrections at {first_few(skipped)} are not used, as their rows are skipped. "
+            "To apply one, let `where` take its row."
         )
     return corrections
 
@@ -260,20 +280,22 @@ def _match(
     columns: list[str],
     intake: Intake,
     by_prompt: dict[str, Correction],
-) -> list[str]:
-    """Fill in `by_prompt`. Returns the places of the corrections that match no row.
+) -> tuple[list[str], list[str]]:
+    """Fill in `by_prompt`. Returns the places of the corrections with no row, and with only skipped rows.
 
     Args:
         spellings: For each way to spell a correction's cells, its keys in `by_cells`.
     """
     matched: dict[_Cells, _Cells] = {}
+    used = set()
     for (_, texts, rows), skipped in zip(intake.pages(), intake.skipped, strict=True):
         for text, row in [*zip(texts, rows, strict=True), *((None, row) for _, row, _ in skipped)]:
             # An output holds a sheet's number without its format, and a person may type either.
-            forms = [asked := identity(row, columns, as_shown)]
+            found = set(spellings.get(asked := identity(row, columns, as_shown), ()))
             if intake.is_from_excel:
-                forms += [identity(row, columns), asked := _without_respelling(row, columns)]
-            for cells in {cells for form in forms for cells in spellings.get(form, ())}:
+                found.update(spellings.get(asked := _without_respelling(row, columns), ()))
+                found |= {identity(row, columns)} & by_cells.keys()
+            for cells in found:
                 correction = by_cells[cells]
                 if matched.setdefault(cells, asked) != asked:
                     raise InputError(
@@ -282,7 +304,11 @@ def _match(
                     )
                 if text is not None:
                     _add(by_prompt, text, correction)
-    return [correction.place for cells, correction in by_cells.items() if cells not in matched]
+                    used.add(cells)
+    unused = [(cells in matched, each.place) for cells, each in by_cells.items() if cells not in used]
+    return [place for has_row, place in unused if not has_row], [
+        place for has_row, place in unused if has_row
+    ]
 
 
 def _without_respelling(row: Row, columns: list[str]) -> _Cells:

@@ -26,8 +26,8 @@ def open_input(request: BatchRequest) -> Input:
         rows = request.records.stored_rows()
         # A function of the whole row would make a new prompt whenever an earlier step asked again.
         prompt = Prompt(request.prompt, {name for step in rows.layout.steps for name in step.bookkeeping})
-        prompt.check(rows.layout.names(nested=False))
-        return Input(prompt, EarlierRows(rows), rows.origin, rows.layout)
+        prompt.check((earlier := EarlierRows(rows)).columns)
+        return Input(prompt, earlier, rows.origin, rows.layout)
     prompt, records = Prompt(request.prompt), cast(Records, request.records)
     origin = records if isinstance(records, str | os.PathLike | Table | Query) else ()
     source = Source(

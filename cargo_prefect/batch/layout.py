@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.errors import InputError
+from cargo_prefect.records import Records
 from cargo_prefect.records.cells import Row
 from cargo_prefect.records.sink import Column
 
@@ -35,16 +36,17 @@ class Step:
         reads: Collection[str],
         *,
         details: Mapping[str, JSON],
-        has_corrections: bool,
+        corrections: Records | None,
     ) -> None:
         """
         Args:
             schema: Of its answers as they are written. None for text.
             reads: The columns that its prompts depend on.
             details: The schema of each of an answer's details that gets a column.
-            has_corrections: Whether a column marks the corrected rows.
+            corrections: If there are any, a column marks the corrected rows.
         """
-        self.prefix, self.reads = prefix, reads
+        self.prefix, self.reads, self.corrections = prefix, reads, corrections
+        has_corrections = corrections is not None
         self.status, self.answer, self.error = (prefix + name for name in ("status", "answer", "error"))
         self._schema = schema or _TEXT
         self.fields = {name: f"{self.answer}.{name}" for name in self._schema.get("properties", ())}
@@ -59,6 +61,8 @@ class Step:
         """Those that change when the same answer is given again."""
         self.fed_back: set[str] = set()
         """The columns that it writes to where the chain's input comes from."""
+        self.filters_on: Collection[str] = ()
+        """The columns that its `where` has asked for."""
         self.limit: int | None = None
         """Set if `limit` may have cut its input short."""
 

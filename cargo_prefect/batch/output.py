@@ -16,6 +16,7 @@ from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.rows import Repeatable
 from cargo_prefect.records import Output, Records, Table, names
 from cargo_prefect.records.cells import Row, as_text, standard_spelling
+from cargo_prefect.records.sink import Column
 from cargo_prefect.records.storage import cause_of
 
 _ANSWERS_ARE_KEPT = "The answers are kept; run the job again."
@@ -59,32 +60,56 @@ class _Table(Destination):
         from cargo_prefect.records import TableOutput  # It is slow to import.
 
         self._output = TableOutput(table, source=origin)
+        self._flags: dict[str, Step] = {}
+        """The columns that mark corrected rows and that the table keeps, of steps with no corrections."""
+        self._withheld: set[str] = set()
+        """Earlier steps' results that would make a `where` pass over a row which a later step still owes."""
 
     def lay_out(self, before: Layout, step: Step, intake: Intake) -> Layout:
         replacing, steps = self._earlier_output(before, step), [*before.steps, step]
         if self._output.feeds_source:
-            step.fed_back = self._output.written_columns(Layout([], steps).columns(nested=False))
+            sources = self._output.written_columns(Layout([], steps).columns(nested=False))
+            step.fed_back = set(sources)
+            filtered = (sources.get(name) for each in steps for name in each.filters_on)
+            self._withheld = {source for source in filtered if source and before.is_result(source)}
         _refuse_feedback(steps, replacing)
+        self._output.rows_show_table &= not any(each.fed_back for each in before.steps)
         if self._output.is_source:
             replacing += [name for name in step.clashes(before.inputs) if name in step.fed_back]
         layout = before.then(step, replacing)
-        self._output.check(layout.columns(nested=False), Repeatable(intake.all_rows))
+        flags = {f"{each.prefix}corrected": each for each in steps if not each.corrected}
+        self._flags = {name: flags[name] for name in self._output.those_taken(flags)}
+        if intake.columns:  # An empty list has no key to check, and nothing to write.
+            self._output.check(self._columns(layout), Repeatable(intake.all_rows))
         return layout
 
     def write(self, result: BatchResult[Any], *, is_failure: bool) -> str | None:
-        if _could_not_begin(result):
-            return None
         layout = result.stored_rows().layout
-        for_table = partial(layout.for_table, marks_skipped=not self._output.feeds_source)
-        rows = Repeatable(lambda: map(for_table, result.rows()))
+        if _could_not_begin(result) or not (result.total or layout.inputs):
+            return None
+        rows = Repeatable(lambda: map(partial(self._for_table, layout), result.rows()))
         try:
-            written = self._output.write(layout.columns(nested=False), rows)
+            written = self._output.write(self._columns(layout), rows)
         except InputError as error:
             result.stopped = "error"
             return f"{error} {_ANSWERS_ARE_KEPT}"
         result.output, result.written = self._output.label, written.changed
         result.not_in_table = written.missing
         return " ".join(written.problems) or None
+
+    def _columns(self, layout: Layout) -> list[Column]:
+        own = (column for column in layout.columns(nested=False) if column.name not in self._flags)
+        return [*own, *(Column(name, {"type": "boolean"}) for name in self._flags)]
+
+    def _for_table(self, layout: Layout, row: Row) -> Row:
+        withheld = self._withheld if self._withheld and layout.is_unanswered(row) else ()
+        for name, step in self._flags.items():
+            if row[step.status] == "success":
+                row[name] = False
+        layout.for_table(row, marks_skipped=not self._output.feeds_source)
+        for name in withheld:
+            row.pop(name, None)
+        return row
 
 
 class _File(Destination):

@@ -41,7 +41,8 @@ class BatchResult(BaseModel, Generic[AnswerT]):
         new_failures: How many of those failed.
         stale: How many rows show an answer older than `max_age`, since no newer one could be had.
         corrected: How many rows show a correction.
-        unmatched_corrections: Where the corrections are that match no row, such as `line 3 of fixes.csv`.
+        unmatched_corrections: Where the corrections are that match no row or only skipped ones, such
+            as `line 3 of fixes.csv`.
         causes: The commonest errors, and how many rows have each.
         pack_size: With `pack`, the most rows that the job puts in one message. 1 if they go alone after
             all.

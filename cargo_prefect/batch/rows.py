@@ -76,7 +76,9 @@ class EarlierRows:
 
     def __init__(self, rows: ResultRows) -> None:
         self._rows, self.is_from_excel = rows, rows.is_from_excel
-        self.columns = rows.layout.names(nested=False)
+        # An empty list has no columns, so a later step's fields cannot be checked.
+        is_blank = not rows.layout.inputs and not any(rows.pages)
+        self.columns = [] if is_blank else rows.layout.names(nested=False)
 
     def __iter__(self) -> Generator[tuple[int, Row]]:
         yield from enumerate(self._rows.having(), 1)

@@ -1,13 +1,13 @@
 """Which rows a run skips: those that `where` refuses, and those that lack an answer which they need."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.batch.layout import Step
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import Row
-from cargo_prefect.records.prompt_function import place_of
+from cargo_prefect.records.prompt_function import WatchedRow, place_of
 from cargo_prefect.records.sheet_cells import Unusable
 
 
@@ -24,6 +24,8 @@ class Selection:
     ) -> None:
         self._prompt, self._where, self._earlier = prompt, where, earlier
         self.takes_all = not (where or earlier)
+        self.columns: dict[str, None] = {}
+        """Those that `where` has asked for by name."""
 
     def skip(self, row: Row) -> Skip | None:
         """Why a row is not asked, or None if it is."""
@@ -34,23 +36,26 @@ class Selection:
                 return _lacking(step)
         if self._where is None:
             return None
-        gap = next(filter(_is_gap, row.values()), None) if Unusable in map(type, row.values()) else None
-        watched = None if gap is None else _RowWithGaps(row)
+        gaps = _gaps_in(row)
+        watched = WatchedRow(row | gaps if gaps else row)
+        watched.read = {} if gaps else self.columns
         try:
-            return None if self._where(watched or dict(row)) else Skip(None)
+            return None if self._where(watched) else Skip(None)
         except Exception as error:
-            if isinstance(error, TypeError | AttributeError):
-                if unanswered:  # It looked into a missing answer.
-                    return _lacking(unanswered[0])
-                if gap is not None:  # It needs the whole row as a dict, as `json.dumps` does.
-                    raise InputError(gap.problem) from None
+            if gaps and not _raises(self._where, row):  # It cannot take a gap, as `json.dumps` cannot.
+                raise InputError(next(iter(gaps.values())).problem) from None
+            if unanswered and isinstance(
+                error, TypeError | AttributeError
+            ):  # It looked into a missing answer.
+                return _lacking(unanswered[0])
             hint = near_matches(str(error), row) if isinstance(error, KeyError) else ""
             raise InputError(
                 f"The `where` function raised {type(error).__name__}{place_of(error)}.{hint}"
             ) from None
         finally:
-            if watched and watched.problem:
-                raise InputError(watched.problem) from None
+            for column, gap in gaps.items():
+                if gap.is_used or column in watched.read:
+                    raise InputError(gap.problem) from None
 
     def _needs(self, step: Step, row: Row) -> bool:
         if function := self._prompt.function:
@@ -59,27 +64,36 @@ class Selection:
         return any(f"{field.casefold()}.".startswith(f"{answer}.") for field in self._prompt.fields)
 
 
-class _RowWithGaps(Mapping[str, Any]):
-    """A row with cells that only look blank, as a formula with no result does. It notes the use of one."""
+class _Gap:
+    """Stands for a cell that only looks blank, as a formula with no result does, and notes any use."""
 
-    def __init__(self, row: Row) -> None:
-        self._row = row
-        self.problem: str | None = None
+    def __init__(self, problem: str) -> None:
+        self.problem, self.is_used = problem, False
 
-    def __getitem__(self, name: str) -> Any:
-        if _is_gap(cell := self._row[name]):
-            self.problem = cell.problem
-        return cell
+    def __bool__(self) -> bool:
+        self.is_used = True
+        return False
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._row)
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
 
-    def __len__(self) -> int:
-        return len(self._row)
+    def __repr__(self) -> str:
+        self.is_used = True
+        return ""
 
 
-def _is_gap(cell: Any) -> bool:
-    return type(cell) is Unusable and not cell
+def _gaps_in(row: Row) -> dict[str, _Gap]:
+    if Unusable not in map(type, row.values()):
+        return {}
+    return {name: _Gap(cell.problem) for name, cell in row.items() if type(cell) is Unusable and not cell}
+
+
+def _raises(where: Callable[[Mapping[str, Any]], Any], row: Row) -> bool:
+    try:
+        where(dict(row))
+    except Exception:
+        return True
+    return False
 
 
 def _lacking(step: Step) -> Skip:

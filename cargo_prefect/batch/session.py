@@ -373,13 +373,16 @@ async def open_session(
             schema.written if schema else None,
             prompt.columns,
             details=MESSAGE_DETAILS if variant else DETAILS if request.details else {},
-            has_corrections=request.corrections is not None,
+            corrections=request.corrections,
         )
+        step.filters_on = selection.columns
         step.limit = request.limit if intake.total + intake.total_skipped == request.limit else None
         layout = await asyncio.to_thread(destination.lay_out, earlier or Layout(intake.columns), step, intake)
-        edits.is_trial |= any(each.limit is not None for each in layout.steps)
+        edits.is_cut_short = any(each.limit is not None for each in layout.steps)
+        to_ask = await asyncio.to_thread(corrections.still_to_ask, intake)
+        policy.is_mended = lambda answer: corrections.mends(answer, to_ask.salt)
         yield Session(
             client, request, hooks, journal, job, recovery, cancellations, agent, schema, policy,
-            edits, await asyncio.to_thread(corrections.still_to_ask, intake), intake, corrections, layout,
+            edits, to_ask, intake, corrections, layout,
             destination, variant,
         )  # fmt: skip

@@ -57,7 +57,7 @@ class PromptFunction:
 
     def depends_on(self, row: Mapping[str, Any], column: str) -> bool:
         """Whether the function asks for a column of this row, or makes another prompt without it."""
-        watched = _WatchedRow(self._copy(row))
+        watched = WatchedRow(self._copy(row))
         watched.read = {}
         with contextlib.suppress(Exception):
             self._function(watched)
@@ -86,7 +86,7 @@ class PromptFunction:
 
         The second kind is read unseen, as by `**row`, `json.dumps` or Pydantic.
         """
-        watched = _WatchedRow(self._copy(row))
+        watched = WatchedRow(self._copy(row))
         watched.read = self.columns
         with contextlib.suppress(Exception):
             self._function(watched)
@@ -101,7 +101,7 @@ class PromptFunction:
                 self.columns[name] = None
 
 
-class _WatchedRow(dict[str, Any]):
+class WatchedRow(dict[str, Any]):
     """A copy of a record that notes which columns are asked for."""
 
     __slots__ = ("read",)

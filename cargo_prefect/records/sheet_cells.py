@@ -39,6 +39,12 @@ class Formatted:
         return repr(self) if type(self.stored) is int and _is_identifier(self.code) else self.stored
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether the sheet hides some of its digits, which a function can still see."""
+        digits = f"{self.stored:.14e}".partition("e")[0].replace(".", "").strip("-0")
+        return digits not in re.sub(r"\D", "", repr(self))
+
+    @property
     def is_only_respelt(self) -> bool:
         """Whether the sheet shows this very number and no more, as `1,200.00` does. Excel has 15 digits."""
         if not _BARE_NUMBER.fullmatch(text := repr(self)):

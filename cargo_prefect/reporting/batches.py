@@ -139,7 +139,7 @@ class BatchReport:
         )
         if result.unmatched_corrections:
             self._log.warning(
-                "Job %r: %s Check that the prompt's columns are as in the input, at %s.",
+                "Job %r: %s Check that the prompt's columns are as in a row that is not skipped, at %s.",
                 self._job,
                 _unmatched(result),
                 first_few(result.unmatched_corrections),

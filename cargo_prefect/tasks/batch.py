@@ -103,9 +103,10 @@ async def _estimate_batch(client: CargoClient, request: _EstimateRequest) -> Est
     ```
     """
     async with within_run(client, request) as (hooks, report):
-        if request.retry_failed or request.resend_unknown:
-            hooks.estimated_at = _retrying_estimates.setdefault(_pairing(hooks, request), time.monotonic())
+        began_at = time.monotonic()
         estimate = await estimates.estimate_batch(client, request, request.sample, hooks)
+        if request.retry_failed or request.resend_unknown:
+            _retrying_estimates[_pairing(hooks, request)] = began_at
     report.estimated(estimate)
     return estimate
 

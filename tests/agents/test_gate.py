@@ -274,7 +274,7 @@ async def test_answers_in_gate_chats_on_the_agent_itself_are_reused(
     cargo_emulator.advance(3600)
 
     assert (len(cargo_emulator.ledger()), await client.list_chats()) == (3, [])
-    assert cargo_emulator.requests("GET ai/messages/{uuid}")[0].path.endswith(reply.uuid)
+    assert any(read.path.endswith(reply.uuid) for read in cargo_emulator.requests("GET ai/messages/{uuid}"))
 
 
 async def test_a_case_goes_out_closed_although_the_live_schema_is_open(client, cargo_emulator):

@@ -130,7 +130,7 @@ async def test_an_input_that_is_all_corrected_costs_nothing(run, cargo, options)
     assert (result.total, result.new or 0, cargo.ledger()) == (2, 0, [])
 
 
-async def test_one_that_matches_no_row_is_reported_unless_its_row_was_left_out(run, tmp_path):
+async def test_one_that_is_not_used_is_reported_unless_a_limit_may_hide_its_row(run, tmp_path):
     fixes = write_csv(tmp_path / "fixes.csv", [row | {"cargo_answer": "X"} for row in companies(3, start=1)])
     notices = []
     result = await run(
@@ -140,9 +140,13 @@ async def test_one_that_matches_no_row_is_reported_unless_its_row_was_left_out(r
         where=lambda row: row["Company"] != "Company 2",
     )
 
-    assert (result.corrected, result.unmatched_corrections) == (1, ["line 4 of fixes.csv"])
-    assert "1 correction matched no row." in result.summary()
-    assert any("line 4 of fixes.csv" in notice for notice in notices)
+    assert (result.corrected, result.unmatched_corrections) == (
+        1,
+        ["line 4 of fixes.csv", "line 3 of fixes.csv"],
+    )
+    assert "2 corrections matched no row." in result.summary()
+    assert any("line 4 of fixes.csv. A spreadsheet may" in notice for notice in notices)
+    assert any("line 3 of fixes.csv are not used, as their rows are skipped" in notice for notice in notices)
     assert (await run(companies(3), corrections=fixes, limit=1)).unmatched_corrections == []
 
 

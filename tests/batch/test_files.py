@@ -75,9 +75,13 @@ async def test_where_sees_each_row_once_beside_a_formula_that_it_does_not_use(ru
         tmp_path / "in.xlsx", [["Company", "Site"], *([name, "=1"] for name in ("Ash", "Ash", "Elm"))]
     )
     seen = set()
-    result = await run(path, where=lambda row: not (row["Company"] in seen or seen.add(row["Company"])))
+    result = await run(
+        path, where=lambda row: not (row.copy()["Company"] in seen or seen.add(row["Company"]))
+    )
 
     assert [row["cargo_status"] for row in result.rows()] == ["success", "skipped", "success"]
+    with pytest.raises(InputError, match="raised TypeError"):
+        await run(path, where=lambda row: row["Company"] > 5)
 
 
 async def test_a_finished_export_may_have_no_rows(run, tmp_path):

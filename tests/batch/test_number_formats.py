@@ -1,5 +1,6 @@
 """A changed number format pays for nothing unasked, and gives no row the answer to another question."""
 
+import openpyxl
 import pytest
 
 from cargo_prefect.api.errors import PromptChangedError
@@ -7,6 +8,7 @@ from cargo_prefect.batch.edits import formats
 from cargo_prefect.batch.journal.links import Links
 from tests.batch.helpers import answers
 from tests.records.workbooks import save
+from tests.support import edit_in_a_spreadsheet
 
 pytestmark = pytest.mark.anyio
 
@@ -157,3 +159,64 @@ async def test_a_row_that_is_not_asked_still_owns_its_answer(ask, not_asked):
     result = await ask((5, DOLLARS), (5, EUROS), on_prompt_change="reuse", **not_asked)
 
     assert answers(result)[1] == "x €5"
+
+
+async def test_a_format_on_a_field_that_was_added_with_reuse_is_not_paid_for(ask, cargo):
+    await ask(1200, prompt="{C}")
+    await ask(1200, on_prompt_change="reuse")
+    with pytest.raises(PromptChangedError):
+        await ask((1200, DOLLARS))
+    await ask((1200, DOLLARS), on_prompt_change="reuse")
+
+    assert len(cargo.ledger()) == 1
+
+
+@pytest.mark.parametrize("choice", ["stop", "reuse"])
+async def test_a_function_tells_apart_numbers_that_a_format_rounds_alike(ask, choice):
+    def precisely(row):
+        return f"{row['N']:.2f}"
+
+    await ask((1.2, "0"), prompt=precisely)
+    result = await ask((1.2, "0"), (1.1, "0"), prompt=precisely, on_prompt_change=choice)
+
+    assert answers(result) == ["1.20", "1.10"]
+
+
+async def test_a_skipped_row_neither_hides_a_change_of_format_nor_prevents_reuse(ask):
+    only_first = {"where": lambda row: row["N"] > 1}
+    await ask(1.4, 0.6, **only_first)
+    with pytest.raises(PromptChangedError):
+        await ask((1.4, "0"), (0.6, "0"), **only_first)
+
+    assert (await ask((1.4, "0"), (0.6, "0"), on_prompt_change="reuse", **only_first)).sent == 0
+
+
+async def test_a_row_beyond_the_limit_still_owns_its_answer(ask):
+    await ask((5, DOLLARS))
+    with pytest.raises(PromptChangedError, match="without `limit`"):
+        await ask((5, EUROS), (5, DOLLARS), limit=1, on_prompt_change="reuse")
+
+    assert answers(await ask((5, EUROS), (5, DOLLARS), on_prompt_change="reuse")) == ["x €5", "x $5"]
+
+
+async def test_a_correction_of_a_bare_number_is_not_one_of_dollars(ask, tmp_path):
+    cells = (5, "0.00"), (5, DOLLARS)
+    await ask(*cells, to=(output := tmp_path / "out.xlsx"))
+    fixes = edit_in_a_spreadsheet(output, tmp_path / "fixes.xlsx", {0: {"cargo_answer": "Mine"}})
+
+    assert answers(await ask(*cells, corrections=fixes)) == ["Mine", "x $5"]
+
+
+async def test_new_linked_rows_are_no_edit_of_a_function(run, cargo, tmp_path):
+    cargo.configure(responder=lambda question: question.prompt)
+    for name, words in (("Ash", "See"), ("Elm", "See"), ("Oak", "Visit")):
+        book = openpyxl.Workbook()
+        book.active.append(["Site"])
+        book.active.cell(2, 1, name).hyperlink = link = f"https://{name.lower()}.example/home"
+        book.save(tmp_path / "in.xlsx")
+        prompt = {
+            "See": lambda row: f"See {row.get('Site link') or row['Site']}",
+            "Visit": lambda row: f"Visit {row.get('Site link') or row['Site']}",
+        }[words]
+        result = await run(tmp_path / "in.xlsx", prompt=prompt, on_prompt_change="reuse")
+        assert answers(result) == [f"{words} {link}"]

@@ -97,3 +97,13 @@ async def test_the_rest_is_kept_although_a_number_format_changed_with_the_trial(
     await run(sheet("0%"), limit=2, **NEW_AGENT)
     with pytest.raises(AgentChangedError):
         await run(sheet("0%"))
+
+
+async def test_a_trial_after_a_night_of_only_new_rows_is_no_consent_for_the_rest(run):
+    edited = {"prompt": "Rate {Company}"}
+    await run(ROWS)
+    await run(companies(2, start=50), **edited)
+    await run(ROWS, limit=2, **edited, **NEW_PROMPT)
+
+    with pytest.raises(PromptChangedError, match="4 answers"):
+        await run(ROWS, **edited)

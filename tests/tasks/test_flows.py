@@ -267,3 +267,13 @@ def test_outside_a_flow_a_run_does_not_retry_what_its_estimate_has(cargo, cargo_
         call(cargo, "Scorer", companies(3), retry_failed=True, max_failure_rate=1, **BATCH)
 
     assert len(cargo_emulator.ledger()) == 6
+
+
+def test_outside_a_flow_the_rows_of_a_failed_estimate_can_be_retried(cargo, cargo_emulator):
+    job = BATCH | {"retry_failed": True}
+    cargo_emulator.configure(responder=lambda question: Answer(error="Down."))
+    with pytest.raises(BatchError, match="run again with retry_failed"):
+        tasks.estimate_batch(cargo, "Scorer", companies(4), sample=2, **job)
+    cargo_emulator.configure(responder=None)
+
+    assert run_batch(cargo, "Scorer", companies(4), **job).counts["success"] == 4

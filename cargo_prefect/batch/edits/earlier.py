@@ -10,6 +10,7 @@ from cargo_prefect.batch.keys import keyer
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import as_json, as_shown, standard_spelling
 from cargo_prefect.records.names import alike, cell_in
+from cargo_prefect.records.sheet_cells import Formatted
 
 
 def earlier_prompts(definition: Definition, columns: list[str]) -> list["EarlierPrompt"]:
@@ -26,7 +27,9 @@ def earlier_prompts(definition: Definition, columns: list[str]) -> list["Earlier
 
 def name_of_cells(version: PromptVersion, row: Row) -> bytes:
     """The name of the link from a row to what a prompt function made of it."""
-    cells = [as_shown(standard_spelling(row.get(column))) for column in version.columns]
+    read = [row.get(column) for column in version.columns]
+    cells = [as_shown(standard_spelling(cell)) for cell in read]
+    cells += (repr(cell.stored) for cell in read if isinstance(cell, Formatted) and cell.is_rounded)
     return link_name("cells", version.id, as_json(cells).encode("utf-8", "surrogatepass"))
 
 

@@ -5,7 +5,7 @@ finds it, and so does none. A format that only respells a number, as `1,200` doe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from typing import NamedTuple
@@ -77,7 +77,7 @@ class FormatChanges:
             _Version(self._current.id, self._name_today),
             *(_Version(each.version.id, each.name) for each in counting if each.can_be_matched),
         ]
-        self._has_lost_a_column = not all(each.can_be_matched for each in earlier)
+        self._has_other_columns = any(each.lacks_a_column or not each.can_be_matched for each in earlier)
         used = chain(prompt.columns, *([*each.version.columns, *each.renamed.values()] for each in earlier))
         self._columns = {column for name in set(used) for column in alike(name, intake.columns)}
         self.applies = intake.has_sheet_cells or bool(self._links.follow([_HAS_FORMATS]))
@@ -97,14 +97,15 @@ class FormatChanges:
                 if form is not row and (pair := self._name_today(form)) and pair[0] != name:
                     yield _HAS_FORMATS, _HAS_FORMATS
                     yield _shown_as(pair[0]), name
-                    if self._prompt.function:  # Once it is edited, only their cells can name its rows.
+                    # Once a function is edited, only their cells can name its rows.
+                    if self._prompt.function and len(form) == len(row):
                         yield _shown_as(name_of_cells(self._current, form)), name_of_cells(self._current, row)
 
     def stored_prompts(self, rows: list[Row]) -> Iterator[Link]:
         """What a function makes of `plain` rows without their formats, so that these cannot hide its edit."""
         for row in rows if self._intake.has_sheet_cells else ():
             for form in self._stored_forms(row):
-                if form is not row and (pair := self._name_today(form)):
+                if form is not row and len(form) == len(row) and (pair := self._name_today(form)):
                     yield name_of_cells(self._current, form), pair[0]
 
     def kept(self, names: Mapping[int, bytes], unstored: Changes) -> dict[int, set[bytes]]:
@@ -163,7 +164,7 @@ class FormatChanges:
     def _paid(self, version: _Version, found: dict[bytes, set[bytes]]) -> dict[bytes, set[bytes]]:
         """The names whose keys lead to an answer that is worth keeping, each with the keys that have one."""
         found = self._links.spread(found, 2)  # A function's cells, a standard key, and a key as spelt.
-        if self._has_lost_a_column:  # Rows can then reach the answers that they reuse only by their links.
+        if self._has_other_columns:  # Rows can then reach the answers that they reuse only by their links.
             reusing = {name: {reuse_name(version.id, key) for key in keys} for name, keys in found.items()}
             found = {name: found[name] | keys for name, keys in self._links.spread(reusing, 1).items()}
         answered = self._open | {
@@ -179,10 +180,10 @@ class FormatChanges:
     def _add_changes(self, changes: Changes, version: _Version, reformatted: list[_Reformatted]) -> None:
         """Compare reformatted rows with all of today's, which may own their answers or share a prompt."""
         wanted = {name for row in reformatted for name in (*row.shown, *row.sources)}
-        today: defaultdict[bytes, set[frozenset[bytes]]] = defaultdict(set)
-        for row in self._intake.all_rows():
-            for name in self._shown_names(version, row) & wanted:
-                today[name].add(frozenset(self._stored_names(version, row)))
+        today = self._numbers_of(version, chain.from_iterable(self._intake.rows), wanted)
+        skipped = self._numbers_of(
+            version, (row for page in self._intake.skipped for _, row, _ in page), wanted
+        )
         sources: defaultdict[bytes, dict[bytes, set[bytes]]] = defaultdict(dict)
         numbers: defaultdict[bytes, set[frozenset[bytes]]] = defaultdict(set)
         sharing: defaultdict[bytes, set[frozenset[bytes]]] = defaultdict(set)
@@ -191,13 +192,24 @@ class FormatChanges:
             for source, keys in candidates.items():
                 # A row that is still there owns its answer, and `€5` beside it is a new row. Only one that
                 # shared a prompt with other numbers, as rounded ones do, may have had this answer too.
-                if not any(source in stored or stored & others for others in today[source]):
+                owners = today[source] if source in stored else today[source] | skipped[source]
+                if not any(source in stored or stored & others for others in owners):
                     sources[name][source] = keys
                     numbers[name].add(stored)
         for name, found in sources.items():
             changes.replaced[name] = set(found)
             if len(found) == 1 and numbers[name] == sharing[name]:
                 (changes.reusable[name],) = found.values()
+
+    def _numbers_of(
+        self, version: _Version, rows: Iterable[Row], names: set[bytes]
+    ) -> defaultdict[bytes, set[frozenset[bytes]]]:
+        """For each of some names, the stored names of those rows that are shown so."""
+        found: defaultdict[bytes, set[frozenset[bytes]]] = defaultdict(set)
+        for row in rows:
+            for name in self._shown_names(version, row) & names:
+                found[name].add(frozenset(self._stored_names(version, row)))
+        return found
 
     def _shown_names(self, version: _Version, row: Row) -> set[bytes]:
         """A row's names with and without the formats that only respell a number."""

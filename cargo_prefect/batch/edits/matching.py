@@ -45,6 +45,8 @@ class Matches:
     function_changed: bool = False
     formatted: int = 0
     """Prompts that have an answer only under other number formats, about which the user has not decided."""
+    reuses_formats: bool = False
+    """Whether some take such an answer now."""
     unanswered: int = 0
     """Rows with no answer to any prompt."""
     unanswered_places: Spool[list[int]] = field(default_factory=Spool)
@@ -123,6 +125,7 @@ def match(
         return matches
     if choice == "reuse" and changes.reusable:
         matches = matcher(changes).match()
+        matches.reuses_formats = True
     matches.links.append(changes.links(reused=choice == "reuse"))
     return matches
 

@@ -61,8 +61,13 @@ class Edits:
     schema: OutputSchema | None
     policy: Policy
     notice: Callable[[str], None]
-    is_trial: bool
-    """The run asks only some rows: the first few of its input or its chain, or an estimate's sample."""
+    is_sample: bool
+    is_cut_short: bool = False
+    """Whether `limit` hides some of the input, here or in an earlier step."""
+
+    @property
+    def is_trial(self) -> bool:
+        return self.is_sample or self.is_cut_short
 
     def __post_init__(self) -> None:
         self._links = Links(self.job)
@@ -86,6 +91,11 @@ class Edits:
             matches = await self._match(definition, intake)
         tried = {version.id for version in before.earlier if version.was_only_tried}
         await self._refuse_to_pay_again(definition, matches, intake, tried)
+        if matches.reuses_formats and self.is_cut_short:
+            raise PromptChangedError(
+                f"Job {self.request.job!r} was asked with other number formats, and only its whole input "
+                "shows whose those answers are. Nothing was spent. Run it once without `limit`."
+            )
         undecided = await self._undecided_agents(definition, intake)
         undecided |= {each.id for each in definition.earlier if each.id in tried and each.choice == "stop"}
         definition = definition.changing(undecided, choice="ask_again")  # They stay as their trial left them.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 from cargo_prefect.batch.definition import Definition, PromptVersion
 from cargo_prefect.batch.options import OnChange
@@ -66,7 +67,9 @@ class Asking:
             ended(each, newer) if each.was_only_tried else each
             for each, newer in zip(earlier, (current, *earlier), strict=False)
         )
-        choice = {"choice": self.on_prompt_change}
+        choice: dict[str, Any] = {"choice": self.on_prompt_change}
+        if self.on_prompt_change == "ask_again":
+            choice["was_matched"] = False
         chosen = [each.model_copy(update=choice) if each.choice == "stop" else each for each in earlier]
         pair = (self.settings, wanted.generation)
         return before.model_copy(

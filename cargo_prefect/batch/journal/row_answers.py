@@ -67,5 +67,5 @@ class RowAnswers:
                 found := [earlier[each] for each in its_sources if each in earlier]
             ):
                 found += [own[key]] if key in own else []
-                merged[key] = merge(key, found) if len(found) > 1 else found[0]
+                merged[key] = merge(key, found) if len(found) > 1 else found[0]._replace(key=key)
         return merged

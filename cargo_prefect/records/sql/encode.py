@@ -28,8 +28,13 @@ class Encoder:
         self.unfit: Counter[tuple[str, str]] = Counter()
         """How many values were left out, by table column and cause."""
 
-    def pages(self, rows: Rows, *, inputs_only: bool = False) -> Iterator[Page]:
-        """Yield the rows. With `inputs_only`, result columns are passed over."""
+    def pages(self, rows: Rows, *, inputs_only: bool = False, shows_table: bool = False) -> Iterator[Page]:
+        """Yield the rows.
+
+        Args:
+            inputs_only: Whether to pass over the result columns.
+            shows_table: Whether a row also has the table's cells, as they were read.
+        """
         key = [(f"k{at}", each.source.name, each.converter.convert) for at, each in enumerate(self._plan.key)]
         values = [
             (f"v{at}", f"keep{at}", each.source.name, each.converter.convert, each)
@@ -49,7 +54,9 @@ class Encoder:
                     raise self._bad_key(number, source, str(error)) from None
             for name, keep, source, convert, target in values:
                 value = row.get(source, _ABSENT)
-                if value is _ABSENT:
+                was = row.get(target.name, _ABSENT) if shows_table and target.name != source else _ABSENT
+                # With nothing new to say of a cell, leave it: someone may have edited it since it was read.
+                if value is _ABSENT or (type(was) is type(value) and was == value):
                     staged[keep] = 1
                 elif value is not None:
                     try:

@@ -3,6 +3,8 @@
 import logging
 import os
 import tempfile
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -55,15 +57,31 @@ class TableOutput:
         """Whether the rows were read from this very table."""
         self.feeds_source = self.is_source or catalog.may_show(source, table)
         """Whether what is written may be read back as the next run's input."""
+        self.rows_show_table = self.is_source
+        """Whether the rows show its cells as they were before any of their results were written."""
         self._inserts = not (table.columns or self.is_source)
 
-    def written_columns(self, columns: list[Column]) -> set[str]:
-        """The table's columns that a result with these columns is written to, as the table spells them."""
-        wanted = self._table.columns or [column.name for column in default_columns(columns)]
-        existing = None
-        if not self._database.is_missing:
-            existing = self._database.run(lambda each: catalog.reflect(each, self._table), self._action)
-        return {catalog.find_column(name, existing or ()) or name for name in wanted}
+    def written_columns(self, columns: list[Column]) -> dict[str, str]:
+        """For each of the table's columns that is written, as it spells them, the result's column."""
+        wanted = self._table.columns or {column.name: column.name for column in default_columns(columns)}
+        known = [column.name for column in columns]
+        return {
+            catalog.find_column(name, self._existing or ()) or name: catalog.find_column(source, known)
+            or source
+            for name, source in wanted.items()
+        }
+
+    def those_taken(self, names: Iterable[str]) -> list[str]:
+        """Those of some optional result columns that the table has, or would be created with."""
+        if self._table.columns:
+            return []
+        return [name for name in names if self._existing is None or catalog.find_column(name, self._existing)]
+
+    @cached_property
+    def _existing(self) -> catalog.Columns | None:
+        if self._database.is_missing:
+            return None
+        return self._database.run(lambda each: catalog.reflect(each, self._table), self._action)
 
     def check(self, columns: list[Column], rows: Rows) -> None:
         """Refuse a write that is known to fail, by rehearsing it in a transaction that is rolled back.
@@ -145,7 +163,7 @@ class TableOutput:
             if not plan.values:
                 check_plan(plan, existing, self._action)
             staging, encoder = Staging(connection, self._table, plan), Encoder(plan, self._action)
-            staging.load(encoder.pages(rows))
+            staging.load(encoder.pages(rows, shows_table=self.rows_show_table))
             written = self._merge(staging, plan)
             staging.drop()
         unfit = [

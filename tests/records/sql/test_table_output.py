@@ -96,7 +96,7 @@ def test_a_table_that_is_also_the_source_is_only_updated(db):
     to = output(db, source=Table(db.engine, f"{schema}.leads"))
 
     assert to.is_source
-    assert to.written_columns(COLUMNS[2:3]) == {"status" if db.kind == "postgresql" else "Status"}
+    assert to.written_columns(COLUMNS[2:3]).keys() == {"status" if db.kind == "postgresql" else "Status"}
     assert deliver(to, [answered(1), answered(2)], COLUMNS[:3]) == (1, [], 1)
     assert db.run("SELECT * FROM leads") == [(1, "success")]
 
