@@ -138,8 +138,9 @@ async def test_rows_without_formats_gain_no_links_and_are_not_searched(ask, monk
 @pytest.mark.parametrize("codes", [("General", DOLLARS), (DOLLARS, "General"), (DOLLARS, EUROS)])
 async def test_a_format_does_not_hide_an_edit_of_a_function(ask, codes):
     await ask((1200, codes[0]), prompt=function)
-    with pytest.raises(PromptChangedError):
-        await ask((1200, codes[1]), prompt=lambda row: f"Rate {row['C']} {row['N']}")
+    for edited in (lambda row: f"Rate {row['C']} {row['N']}", lambda row: f"Rate {row['C']}"):
+        with pytest.raises(PromptChangedError):
+            await ask((1200, codes[1]), prompt=edited)
 
 
 async def test_a_functions_answer_is_reused_through_two_formats_and_an_edit(ask):
@@ -220,3 +221,14 @@ async def test_new_linked_rows_are_no_edit_of_a_function(run, cargo, tmp_path):
         }[words]
         result = await run(tmp_path / "in.xlsx", prompt=prompt, on_prompt_change="reuse")
         assert answers(result) == [f"{words} {link}"]
+
+
+@pytest.mark.parametrize(
+    "history",
+    [[(TEMPLATE, EUROS), ("{C}", DOLLARS), ("{C}", "#,##0")], [("{C}", "General"), (EDITED, DOLLARS)]],
+    ids=["after it has left", "as it comes back"],
+)
+async def test_a_format_on_a_column_that_left_the_prompt_is_not_paid_for(ask, history):
+    await ask(1200)
+    for prompt, code in history:
+        assert (await ask((1200, code), prompt=prompt, on_prompt_change="reuse")).sent == 0

@@ -78,7 +78,8 @@ class FormatChanges:
             *(_Version(each.version.id, each.name) for each in counting if each.can_be_matched),
         ]
         self._has_other_columns = any(each.lacks_a_column or not each.can_be_matched for each in earlier)
-        used = chain(prompt.columns, *([*each.version.columns, *each.renamed.values()] for each in earlier))
+        used_earlier = ([*each.version.columns, *each.renamed.values()] for each in earlier)
+        used = chain(prompt.columns, self._current.columns, *used_earlier)
         self._columns = {column for name in set(used) for column in alike(name, intake.columns)}
         self.applies = intake.has_sheet_cells or bool(self._links.follow([_HAS_FORMATS]))
         """Whether the input, or any earlier one of the job, has formats or links."""
@@ -142,15 +143,22 @@ class FormatChanges:
         starts = {name: {name} for names in others.values() for name in names}
         for name, key in chain(own.values(), *(names.items() for names in stored.values())):
             starts.setdefault(name, {name}).add(key)
-        paid = self._paid(version, starts)
+        # A function's cells lead to a standard key, and that to a key as spelt.
+        found = self._links.spread(starts, 2)
+        paid = answered = self._paid(found)
+        if self._has_other_columns:  # Rows can then reach the answers that they reuse only by their links.
+            reusing = {name: {reuse_name(version.id, key) for key in keys} for name, keys in found.items()}
+            paid = self._paid(
+                {name: found[name] | keys for name, keys in self._links.spread(reusing, 1).items()}
+            )
         # A choice is recorded by the prompt's standard key, to which a function's cells lead.
         aliases = self._links.spread({name: {name} for name in paid}, 1)
         replaced = self._links.follow(map(_replaces, chain.from_iterable(aliases.values())))
         reformatted, met = [], set()
         for at, (name, _) in own.items():
-            if name in paid:
+            if name in answered:
                 met.add(at)
-            elif names := others[at] & paid.keys():
+            elif name not in paid and (names := others[at] & paid.keys()):
                 met.add(at)
                 older = {
                     old for each in names for alias in aliases[each] for old in replaced[_replaces(alias)]
@@ -161,12 +169,8 @@ class FormatChanges:
                 reformatted.append(_Reformatted(name, looks, frozenset(stored[at]), sources))
         return reformatted, [row for at, row in enumerate(rows) if at not in met]
 
-    def _paid(self, version: _Version, found: dict[bytes, set[bytes]]) -> dict[bytes, set[bytes]]:
+    def _paid(self, found: dict[bytes, set[bytes]]) -> dict[bytes, set[bytes]]:
         """The names whose keys lead to an answer that is worth keeping, each with the keys that have one."""
-        found = self._links.spread(found, 2)  # A function's cells, a standard key, and a key as spelt.
-        if self._has_other_columns:  # Rows can then reach the answers that they reuse only by their links.
-            reusing = {name: {reuse_name(version.id, key) for key in keys} for name, keys in found.items()}
-            found = {name: found[name] | keys for name, keys in self._links.spread(reusing, 1).items()}
         answered = self._open | {
             key
             for key, answer in self._job.answers(list(set().union(*found.values()))).items()

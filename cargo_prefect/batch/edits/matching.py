@@ -297,14 +297,19 @@ class _Matcher:
         same row, with a change in a column that no longer matters.
         """
         notes = {at: _asked_as(earlier, self._current.id, page.names[at]) for at in names}
-        noted = self._links.follow(notes.values())
+        taken = {at: reuse_name(self._current.id, page.keys[at]) for at in names}
+        noted = self._links.follow([*notes.values(), *taken.values()])
+        self._load(page, (noted[name] for name in taken.values()))
         for at, note in notes.items():
             if self._first_asked_as.setdefault(note, names[at]) != names[at] and not noted[note]:
                 self._asked_apart.add(note)
             if paid[at]:
                 self._answered_as.add(note)
                 page.new_links.add((note, names[at]))
-            has_a_second_answer = paid[at] and noted[note] - {names[at]}
+            is_another = paid[at] and _answers_of(paid[at], page).isdisjoint(
+                _answers_of(noted[taken[at]], page)
+            )
+            has_a_second_answer = is_another and noted[note] - {names[at]}
             if has_a_second_answer or (note in self._asked_apart and note in self._answered_as):
                 self._matches.ambiguous.add(page.names[at])
                 page.reused.setdefault(at, set())
@@ -355,6 +360,11 @@ class _Matcher:
 
 def _outcomes(keys: Iterable[bytes], page: _Page) -> Iterator[Answer]:
     return (outcome for key in keys if key in page.stored for outcome in page.stored[key].history())
+
+
+def _answers_of(keys: set[bytes], page: _Page) -> set[object]:
+    """Tells some keys' answers from others, although one answer may be copied under several keys."""
+    return {*keys, *((each.chat, each.text) for each in _outcomes(keys, page) if each.status == "answered")}
 
 
 def _asked_as(earlier: EarlierPrompt, version: str, key: bytes) -> bytes:
