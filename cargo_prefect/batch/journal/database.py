@@ -208,7 +208,7 @@ def _sqlite(url: sa.URL) -> sa.Engine:
         )
         # An intent that a power cut undid would be paid for again. Commits are grouped, so this is cheap.
         connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA cache_size = -48000")
+        connection.execute("PRAGMA cache_size = -40000")
         connection.execute("PRAGMA wal_autocheckpoint = 16000")
         return connection
 
