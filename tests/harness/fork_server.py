@@ -22,7 +22,7 @@ from pathlib import Path
 
 _COMMAND = ["cargo_prefect.cli.run", "cargo_prefect.batch.runner", "cargo_prefect.agents"]
 _PREFECT = ["prefect.main", "prefect.flow_engine", "prefect.task_engine", "cargo_prefect.tasks"]
-_LIBRARIES = ["pytest", "pandas", "openpyxl", "psycopg", "fastapi.encoders", "sqlalchemy.ext.asyncio"]
+_LIBRARIES = ["pytest", "pandas", "openpyxl", "psycopg", "sqlalchemy.ext.asyncio"]
 MODULES = {
     "command": [*_COMMAND, "sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "psycopg"],
     "flow": _PREFECT,
