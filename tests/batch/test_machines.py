@@ -365,3 +365,22 @@ async def test_half_a_checkpoint_books_nothing_twice(run, client, cargo, via, tm
     assert (await show_job(client, "scores", journal=tmp_path / "b.db")).credits == pytest.approx(
         cargo.spent()
     )
+
+
+async def test_a_backup_that_is_restored_just_after_a_kill_waits_for_a_late_request(
+    run, worker, cargo, tmp_path
+):
+    cargo.configure(latency=1)
+    cargo.inject(Fault("late", SPEND["server"], skip=1, seconds=3))
+    process = worker(15, "--via", "server")
+    await until(lambda: len(cargo.ledger()) == 10)
+    copy_journal(tmp_path / "a.db", tmp_path / "backup.db")
+    cargo.configure(latency=0)
+    await until(lambda: len(cargo.requests(SPEND["server"])) == 2)
+    process.kill()
+    process.wait()
+    copy_journal(tmp_path / "backup.db", tmp_path / "a.db")
+    await run(companies(15), via="server", journal=tmp_path / "a.db", settle=3)
+    cargo.advance(10)
+
+    assert billed(cargo) == once_each(prompts(15))

@@ -24,6 +24,7 @@ from tenacity import (
 from cargo_prefect.api.errors import InputError, JournalError
 from cargo_prefect.batch.journal.migrations import prepare
 from cargo_prefect.batch.journal.schema import FORMAT_VERSION
+from cargo_prefect.batch.journal.send_marks import SendMarks
 from cargo_prefect.batch.options import JournalLocation
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.records.sqlite_version import require_sqlite
@@ -96,6 +97,7 @@ class Database:
         url = _url(os.fspath(location or default_location()).strip("\r\n"))
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.label = url.database if self.is_sqlite else f"{url.host or 'localhost'}/{url.database}"
+        self.send_marks = SendMarks(url.database if self.is_sqlite else None)
         if self.is_sqlite and not create and not os.path.exists(str(url.database)):
             raise InputError(f"There is no journal at {self.label}.")
         try:

@@ -160,9 +160,12 @@ class Exchange:
                 if run.complete:
                     known.complete.add(run.id)
                     continue
-                if run.journal == database.identity or (run.journal is None and run.host is not None):
+                is_ours = run.journal == database.identity or (run.journal is None and run.host is not None)
+                # In a restored backup, it counts as another journal's run.
+                is_current = not (is_ours and database.send_marks.is_later(run.id, run.seen_at))
+                if is_ours and is_current:
                     known.ours.add(run.id)
-                if is_alive(database, run, now):
+                if is_alive(database, run, now) and is_current:
                     known.alive.add(run.id)
                 if _may_have_sent(run):
                     facts = identity_of(run), run.via, run.lease, run.began_at
@@ -228,6 +231,7 @@ class Exchange:
                     self._job.end_run(
                         connection, run, now, complete=True, revision=self._job.revise(connection)
                     )
+                    self._job.database.send_marks.remove(run.id)
             if settings:
                 connection.execute(self._job.update.values(settings=settings[0], generation=settings[1]))
             self._job.advance(connection, read_through)

@@ -169,6 +169,7 @@ class Worker:
             if is_reported and connection.execute(sa.select(runs.c.id).where(earlier)).first():
                 reported = {"reported_by": self.identity.scope, "revision": self.job.revise(connection)}
                 connection.execute(runs.update().where(earlier).values(reported))
+        self.job.database.send_marks.remove(self.identity.id)
 
     @reconnecting
     def beat(self, read_through: float | None) -> list[Attempt]:
@@ -240,6 +241,8 @@ class Worker:
             # An attempt that is gone already was settled by a commit whose reply was lost.
             if settled := [each for each in changes.settled if each.attempt.id in was_cancelled]:
                 self._settle(connection, settled, was_cancelled, now)
+        if any(state["phase"] == Phase.SENDING.value for state in changes.saved.values()):
+            self.job.database.send_marks.set(self.identity.id, now)
         for ramp in self._ramps.values():
             for attempt in ended:
                 ramp.end(attempt.id, (half.id for half in changes.added if half.id[:-1] == attempt.id))
