@@ -20,6 +20,7 @@ from cargo_prefect.batch.journal.async_journal import AsyncJournal, open_journal
 from cargo_prefect.batch.journal.audits import Audits
 from cargo_prefect.batch.journal.catalog import JobInfo, describe_job, drop_job, jobs_in, list_jobs
 from cargo_prefect.batch.journal.database import Database
+from cargo_prefect.batch.journal.exchange import Exchange
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.keys import prefix_of
 from cargo_prefect.batch.names import Names
@@ -50,7 +51,8 @@ async def show_job(client: CargoClient, job: str, *, journal: JournalLocation = 
     async with _open(client, job, journal) as found:
         await found.recovery.look()
         info = await found.journal.do(describe_job, found.job)
-        info.live_runs += len(await found.recovery.others.live())
+        known = await found.journal.do(Exchange(found.job).knowledge)
+        info.live_runs += len(await found.recovery.others.live() - known.alive)
     if info.is_unused:
         raise InputError(f"Job {job!r} has only had dry runs, or runs that were refused.")
     return info

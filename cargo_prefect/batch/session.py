@@ -119,7 +119,7 @@ class Session:
                     packer = await self.journal.do(self.planner.packer) if self.planner else Packer()
                     if not await self._run(*await prompts(), packer):
                         break
-                self.recovery.is_caught_up = False
+                await self.recovery.start_over()
                 restarts = restarts + 1 if totals.sent == sent_before else 0
                 await asyncio.sleep(random.random() * min(restarts, 10) / 10)
         except _StoppedError as stopped:

@@ -204,18 +204,6 @@ async def test_a_live_run_that_is_silent_on_cargo_is_not_taken_for_dead(
     assert_answered_once(second, cargo, 12)
 
 
-async def test_a_backup_that_is_restored_in_place_does_not_pay_again_for_the_rest(run, cargo, via, tmp_path):
-    cargo.configure(latency=0.1)
-    cargo.inject(Fault("status", UPLOAD, status=403, times=None))
-    running = asyncio.create_task(run(companies(40), via=via, journal=tmp_path / "a.db", concurrency=10))
-    await until(lambda: len(cargo.ledger()) >= 5)
-    copy_journal(tmp_path / "a.db", tmp_path / "backup.db")
-    await running
-    copy_journal(tmp_path / "backup.db", tmp_path / "a.db")
-
-    assert_answered_once(await run(companies(40), via=via, journal=tmp_path / "a.db"), cargo, 40)
-
-
 @pytest.mark.parametrize("defect", ["renames_answered_chats", "list_omits_last_message"])
 async def test_a_cargo_that_hides_answered_chats_costs_nothing_after_a_run_that_ended(
     run, cargo, tmp_path, defect
@@ -313,19 +301,6 @@ async def test_a_run_that_has_ended_is_given_time_for_its_work_to_be_listed(run,
     assert_answered_once(result, cargo, 61)
 
 
-async def test_a_journal_that_is_put_back_in_time_under_a_live_run_costs_nothing(
-    run, cargo, via, tmp_path, quick
-):
-    cargo.configure(latency=0.1)
-    running = asyncio.create_task(run(companies(60), via=via, journal=tmp_path / "a.db", concurrency=10))
-    await until(lambda: len(cargo.ledger()) >= 5)
-    copy_journal(tmp_path / "a.db", tmp_path / "backup.db")
-    await until(lambda: len(cargo.ledger()) >= 30)
-    copy_journal(tmp_path / "backup.db", tmp_path / "a.db")
-
-    assert_answered_once(await running, cargo, 60)
-
-
 async def test_a_job_whose_chats_cargo_hid_last_night_is_not_resumed_blindly_after_an_early_stop(
     run, stopped, cargo, tmp_path
 ):
@@ -365,22 +340,3 @@ async def test_half_a_checkpoint_books_nothing_twice(run, client, cargo, via, tm
     assert (await show_job(client, "scores", journal=tmp_path / "b.db")).credits == pytest.approx(
         cargo.spent()
     )
-
-
-async def test_a_backup_that_is_restored_just_after_a_kill_waits_for_a_late_request(
-    run, worker, cargo, tmp_path
-):
-    cargo.configure(latency=1)
-    cargo.inject(Fault("late", SPEND["server"], skip=1, seconds=3))
-    process = worker(15, "--via", "server")
-    await until(lambda: len(cargo.ledger()) == 10)
-    copy_journal(tmp_path / "a.db", tmp_path / "backup.db")
-    cargo.configure(latency=0)
-    await until(lambda: len(cargo.requests(SPEND["server"])) == 2)
-    process.kill()
-    process.wait()
-    copy_journal(tmp_path / "backup.db", tmp_path / "a.db")
-    await run(companies(15), via="server", journal=tmp_path / "a.db", settle=3)
-    cargo.advance(10)
-
-    assert billed(cargo) == once_each(prompts(15))

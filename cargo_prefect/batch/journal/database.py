@@ -9,6 +9,7 @@ import socket
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -24,7 +25,6 @@ from tenacity import (
 from cargo_prefect.api.errors import InputError, JournalError
 from cargo_prefect.batch.journal.migrations import prepare
 from cargo_prefect.batch.journal.schema import FORMAT_VERSION
-from cargo_prefect.batch.journal.send_marks import SendMarks
 from cargo_prefect.batch.options import JournalLocation
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.records.sqlite_version import require_sqlite
@@ -97,7 +97,6 @@ class Database:
         url = _url(os.fspath(location or default_location()).strip("\r\n"))
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.label = url.database if self.is_sqlite else f"{url.host or 'localhost'}/{url.database}"
-        self.send_marks = SendMarks(url.database if self.is_sqlite else None)
         if self.is_sqlite and not create and not os.path.exists(str(url.database)):
             raise InputError(f"There is no journal at {self.label}.")
         try:
@@ -140,6 +139,10 @@ class Database:
         if self.is_sqlite:
             return time.time()
         return float(connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())
+
+    def server_started_at(self, connection: sa.Connection) -> datetime | None:
+        """A time that changes when PostgreSQL restarts, or when a standby takes its place."""
+        return None if self.is_sqlite else connection.scalar(sa.select(sa.func.pg_postmaster_start_time()))
 
     def compact(self) -> None:
         """Give deleted rows' space back. PostgreSQL does that by itself."""

@@ -1,5 +1,6 @@
 """What leaves a journal in a checkpoint, and what enters it from checkpoints and from reading Cargo back."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 from cargo_prefect.batch.answers import Answer, merge
 from cargo_prefect.batch.attempt import Attempt, Phase, RunIdentity
 from cargo_prefect.batch.definition import Definition
+from cargo_prefect.batch.journal import send_marks
 from cargo_prefect.batch.journal.audits import insert_findings, read_findings
 from cargo_prefect.batch.journal.database import by_keys, reconnecting
 from cargo_prefect.batch.journal.job import Job, identity_of, is_alive
@@ -72,7 +74,10 @@ class Knowledge:
     unread: dict[str, UnreadRun] = field(default_factory=dict)
     ours: set[str] = field(default_factory=set)
     """The runs of this very journal that are not complete."""
+    unconfirmed: set[str] = field(default_factory=set)
+    """Those of `ours` that may have sent more than it shows, if it has been put back in time."""
     alive: set[str] = field(default_factory=set)
+    """The runs that are still beating here."""
 
 
 class Exchange:
@@ -81,6 +86,11 @@ class Exchange:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._its_runs = runs.c.job == job.id
+        self._watching_since = math.inf
+
+    def watch(self) -> None:
+        """Trust only the beats that come from now on."""
+        self._watching_since = self._job.now()
 
     @reconnecting
     def checkpoint_state(self) -> tuple[set[str], int | None]:
@@ -161,12 +171,13 @@ class Exchange:
                     known.complete.add(run.id)
                     continue
                 is_ours = run.journal == database.identity or (run.journal is None and run.host is not None)
-                # In a restored backup, it counts as another journal's run.
-                is_current = not (is_ours and database.send_marks.is_later(run.id, run.seen_at))
-                if is_ours and is_current:
+                has_all = is_ours and self._has_all_sends(run)
+                if has_all is not False:  # In a restored backup, it counts as another journal's run.
                     known.ours.add(run.id)
-                if is_alive(database, run, now) and is_current:
-                    known.alive.add(run.id)
+                    if has_all is None:
+                        known.unconfirmed.add(run.id)
+                    if is_alive(database, run, now):
+                        known.alive.add(run.id)
                 if _may_have_sent(run):
                     facts = identity_of(run), run.via, run.lease, run.began_at
                     known.unread[run.id] = UnreadRun(*facts, now - run.seen_at)
@@ -227,14 +238,25 @@ class Exchange:
         with self._job.locked() as (connection, _):
             now = self._job.database.now(connection)
             for run in connection.execute(sa.select(runs).where(self._its_runs, runs.c.id.in_(over))).all():
-                if not is_alive(self._job.database, run, now):  # If it has only stalled, it must start anew.
+                if not (is_alive(self._job.database, run, now) and self._has_all_sends(run)):
+                    # If it has only stalled, it must start anew.
                     self._job.end_run(
                         connection, run, now, complete=True, revision=self._job.revise(connection)
                     )
-                    self._job.database.send_marks.remove(run.id)
+                    send_marks.remove(run.id)
             if settings:
                 connection.execute(self._job.update.values(settings=settings[0], generation=settings[1]))
             self._job.advance(connection, read_through)
+
+    def _has_all_sends(self, run: Any) -> bool | None:
+        """Whether the journal has all that one of its own runs has sent, or None if nothing shows that.
+
+        A run cannot beat in a journal that has lost any of its commits, and is ended only by a run that
+        has made this check. One of format 1 leaves no sign either way.
+        """
+        if (sent_at := send_marks.last_send(run.id)) is not None:
+            return bool(sent_at <= run.seen_at)
+        return True if run.seen_at >= self._watching_since or run.ended or run.journal is None else None
 
     def _after(
         self,

@@ -1,39 +1,35 @@
-"""When each unfinished run last sent, kept beside a journal's file so that restoring a backup leaves it.
+"""When each unfinished run on this machine last sent, kept in memory so that no backup holds it.
 
-A run that has sent later than the journal last saw it shows that the journal has been put back in time.
-Marks only add to what Cargo shows, so one that cannot be written or read is done without.
+A mark shows whether the journal has all of a run's sends, or has been put back in time. Where there is
+none, as after a reboot or on a system without this folder, the next run waits and then asks Cargo.
 """
 
 import contextlib
 import os
 from pathlib import Path
 
+_FOLDER = Path("/dev/shm")
+# A file's time is rounded, so a mark is dated a little before its send.
 _ROUNDING = 0.001
 
 
-class SendMarks:
-    """An empty file for each run, dated to its last send. A journal that is no file has none."""
+def mark(run: str, sent_at: float) -> None:
+    """Date a run's empty file to a time on the journal's clock."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(_path(run), os.O_CREAT | os.O_WRONLY, 0o600))
+        os.utime(_path(run), (sent_at - _ROUNDING,) * 2)
 
-    def __init__(self, journal_path: str | None) -> None:
-        self._journal_path = journal_path
 
-    def set(self, run: str, sent_at: float) -> None:
-        if path := self._path(run):
-            with contextlib.suppress(OSError):
-                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-                os.utime(path, (sent_at, sent_at))
+def last_send(run: str) -> float | None:
+    with contextlib.suppress(OSError):
+        return _path(run).stat().st_mtime
+    return None
 
-    def is_later(self, run: str, seen_at: float) -> bool:
-        """Whether a run has sent since the journal last saw it."""
-        if path := self._path(run):
-            with contextlib.suppress(OSError):
-                return path.stat().st_mtime > seen_at + _ROUNDING
-        return False
 
-    def remove(self, run: str) -> None:
-        if path := self._path(run):
-            with contextlib.suppress(OSError):
-                path.unlink()
+def remove(run: str) -> None:
+    with contextlib.suppress(OSError):
+        _path(run).unlink()
 
-    def _path(self, run: str) -> Path | None:
-        return Path(f"{self._journal_path}-sent-{run}") if self._journal_path and run.isalnum() else None
+
+def _path(run: str) -> Path:
+    return _FOLDER / f"cargo-prefect-{run.encode().hex()}"

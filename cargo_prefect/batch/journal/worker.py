@@ -9,6 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -17,6 +18,7 @@ from cargo_prefect.api.errors import JournalError
 from cargo_prefect.batch.answers import RESUMED, Answer, Policy, encode, merge
 from cargo_prefect.batch.attempt import Attempt, Outcome, Phase, RunIdentity, is_pack
 from cargo_prefect.batch.budget import Cap, Demand, Limit, Ramp, Spend, allowance
+from cargo_prefect.batch.journal import send_marks
 from cargo_prefect.batch.journal.database import KEYS, by_keys, reconnecting
 from cargo_prefect.batch.journal.job import LEASE_ON_THIS_HOST, is_alive
 from cargo_prefect.batch.journal.row_answers import RowAnswers
@@ -93,6 +95,7 @@ class Worker:
         self.runs_of_budget: Collection[str] = ()
         """Those whose dearest record counts however old they are, as they share this run's budget."""
         self._confirmed_at = self._confirmed_on_wall = self._beat_at = self._touched_at = 0.0
+        self._server_started_at: datetime | None = None
         self._unfinished_claim: str | None = None
         self._handed_over: set[str] = set()
         self._may_have_inherited = False
@@ -134,10 +137,13 @@ class Worker:
         who, database = self.identity, self.job.database
         with self.job.locked() as (connection, _):
             self._beat_at = database.now(connection)
+            self._server_started_at = database.server_started_at(connection)
             row = {"job": self.job.id, "id": who.id, "scope": who.scope, "via": via, "began_at": cargo_now}
             row |= {"agent": who.agent, "release": who.release, "salt": who.salt, "seen_at": self._beat_at}
             row |= {"host": socket.gethostname(), "journal": database.identity}
-            connection.execute(database.insert(runs).values(row).on_conflict_do_nothing())
+            insert = database.insert(runs).values(row)
+            connection.execute(insert.on_conflict_do_update(index_elements=["job", "id"], set_=row))
+        send_marks.mark(who.id, self._beat_at)
 
     @reconnecting
     def note(self, **fields: Any) -> None:
@@ -169,7 +175,7 @@ class Worker:
             if is_reported and connection.execute(sa.select(runs.c.id).where(earlier)).first():
                 reported = {"reported_by": self.identity.scope, "revision": self.job.revise(connection)}
                 connection.execute(runs.update().where(earlier).values(reported))
-        self.job.database.send_marks.remove(self.identity.id)
+        send_marks.remove(self.identity.id)
 
     @reconnecting
     def beat(self, read_through: float | None) -> list[Attempt]:
@@ -180,6 +186,7 @@ class Worker:
                 other journal's run can have sent anything unnoticed.
         """
         with self._locked() as (connection, now):
+            self._require_same_server(connection)
             # After a stall of our own, the others may only have been waiting for the same lock.
             punctual, self._beat_at = now - self._beat_at < LEASE_ON_THIS_HOST / 2, now
             self.job.advance(connection, read_through)
@@ -207,6 +214,7 @@ class Worker:
         claim, name = Claim(), f"{self.identity.id}-{uuid.uuid4().hex[:12]}"
         route, ramp = candidates.route, self._ramps[candidates.rows]
         with self._locked() as (connection, _):
+            self._require_same_server(connection)
             if self._unfinished_claim:  # It may have been committed just as the connection broke.
                 self.job.delete_attempts(connection, attempts.c.id.startswith(self._unfinished_claim))
             self._unfinished_claim = name
@@ -242,7 +250,7 @@ class Worker:
             if settled := [each for each in changes.settled if each.attempt.id in was_cancelled]:
                 self._settle(connection, settled, was_cancelled, now)
         if any(state["phase"] == Phase.SENDING.value for state in changes.saved.values()):
-            self.job.database.send_marks.set(self.identity.id, now)
+            send_marks.mark(self.identity.id, now)
         for ramp in self._ramps.values():
             for attempt in ended:
                 ramp.end(attempt.id, (half.id for half in changes.added if half.id[:-1] == attempt.id))
@@ -261,6 +269,11 @@ class Worker:
             self.told_to_cancel = row.told_to_cancel
             yield connection, now
         (self._confirmed_at, self._confirmed_on_wall), self._touched_at = confirmed, now
+
+    def _require_same_server(self, connection: sa.Connection) -> None:
+        """A standby may lack another worker's last claims, although it has all of this one's."""
+        if self.job.database.server_started_at(connection) != self._server_started_at:
+            raise TakenOverError("The journal's server has restarted.")
 
     def _take_over(
         self, connection: sa.Connection, owner: str, now: float, punctual: bool

@@ -17,6 +17,7 @@ from cargo_prefect.batch.attempt import Attempt, RunIdentity
 from cargo_prefect.batch.journal.async_journal import AsyncJournal
 from cargo_prefect.batch.journal.exchange import Exchange, Knowledge
 from cargo_prefect.batch.journal.job import Job
+from cargo_prefect.batch.journal.worker import BEAT_SECONDS
 from cargo_prefect.batch.names import Names
 from cargo_prefect.batch.options import CLOCK_MARGIN
 from cargo_prefect.batch.recovery import lease as leases
@@ -33,6 +34,7 @@ from cargo_prefect.batch.recovery.scan import (
 )
 
 _FORMAT_1_RESCAN = 10.0
+_TIME_TO_BEAT = 4 * BEAT_SECONDS
 _HIDDEN = (
     "Cargo hides the chats that an earlier run answered, or their text, and no checkpoint here has them all. "
     "Going on could pay for those twice, so nothing was sent. Use that run's journal, or set resend_unknown."
@@ -77,13 +79,18 @@ class Recovery:
 
     async def look(self) -> None:
         """Take in what can be seen now."""
+        before = await self._watch()
         # Nearly always there is no new marker, so that is asked while the checkpoints are read.
-        before = await self._knowledge()
         asking = has_marker_after(self._client, self.names, before.read_through)
         known, marker = await asyncio.gather(self._download(), asking)
         is_quiet = not (marker or known.unread) and (known.read_through or 0) >= (before.read_through or 0)
         self.unfinished, self.passed_over = set(), []
         self.is_caught_up = is_quiet or await self._read_back(known, None)
+
+    async def start_over(self) -> None:
+        """Have the next `catch_up` look again, since others may have worked, or the journal been restored."""
+        self.is_caught_up = False
+        await self._watch()
 
     async def catch_up(self, patience: Patience) -> None:
         """Return once every other journal's run is over, and all that they did is in this journal."""
@@ -95,6 +102,15 @@ class Recovery:
 
     async def _knowledge(self) -> Knowledge:
         return await self._journal.do(self._exchange.knowledge)
+
+    async def _watch(self) -> Knowledge:
+        """Give this journal's live runs on other machines time to beat, which confirms them."""
+        await self._journal.do(self._exchange.watch)
+        async for _ in Polling(_TIME_TO_BEAT, lambda _: BEAT_SECONDS / 5):
+            known = await self._knowledge()
+            if known.unconfirmed.isdisjoint(known.alive):
+                break
+        return known
 
     async def _download(self) -> Knowledge:
         await self.checkpoints.download()
@@ -118,7 +134,7 @@ class Recovery:
             if not self._has_told:
                 self._has_told = True
                 self._notice(
-                    "A run with another journal may still be working on this job. Waiting until it ends, or "
+                    "Another run may still be working on this job. Waiting until it ends, or "
                     f"for up to {leases.LEASE_SECONDS + self._settle:g} s after it has died."
                 )
             await patience.check_cancelled()
@@ -142,7 +158,7 @@ class Recovery:
             name: run.identity for name, run in known.unread.items() if run.identity.salt or name not in found
         }
         foreign = {run for run in senders if others.is_foreign(run, known)}
-        unsure = (foreign & found.keys()) - over_before
+        unsure = {run for run in found if others.may_have_sent_more(run, known)} - over_before
         if unsure and patience:
             return False
         hidden = {run for run in foreign & found.keys() if (term := found[run].name.term) and term.is_hidden}

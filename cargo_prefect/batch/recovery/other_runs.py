@@ -1,4 +1,4 @@
-"""What the leases on Cargo say of other journals' runs: which may still send, and which began first."""
+"""What the leases on Cargo say of other runs: which may still send, and which began first."""
 
 import contextlib
 import math
@@ -37,11 +37,15 @@ class OtherRuns:
     def is_foreign(self, run: str, known: Knowledge) -> bool:
         return run not in known.complete and (run not in known.ours or run in self.went_on)
 
+    def may_have_sent_more(self, run: str, known: Knowledge) -> bool:
+        """Whether a run must be over before Cargo is sure to show all that the journal lacks of it."""
+        return self.is_foreign(run, known) or run in known.unconfirmed
+
     async def read(self, known: Knowledge) -> None:
         """Read the leases of the runs that the journal knows of, but not in full."""
         for name, run in known.unread.items():
             self.active_at.setdefault(name, self._client.now() - run.silent_for)
-            if run.lease and name not in self.over | known.alive:
+            if run.lease and name not in self.over | (known.alive - known.unconfirmed):
                 await self._read_lease(name, run.lease)
                 term = self.leases[name].name.term if name in self.leases else None
                 renewed_ago = self._client.now() - (term.until - leases.LEASE_SECONDS) if term else math.inf
@@ -59,9 +63,9 @@ class OtherRuns:
         for run, lease in self.leases.items():
             # A format 1 lease has no term, so only a scan can show that its run has been silent.
             now = self._client.now() if lease.name.term else self._scanned_at
-            if self.is_foreign(run, known) and now >= self.last_landing(run):
+            if self.may_have_sent_more(run, known) and now >= self.last_landing(run):
                 self.over.add(run)
-        return {run for run in self.leases.keys() - self.over if self.is_foreign(run, known)}
+        return {run for run in self.leases.keys() - self.over if self.may_have_sent_more(run, known)}
 
     async def working(self) -> set[str]:
         """`still_working`, after reading those leases again."""
@@ -96,10 +100,9 @@ class OtherRuns:
             known = await self._journal.do(self._exchange.knowledge)  # A worker of ours may have just begun.
         me = self._parse(mine)
         assert me
-        rivals = [lease for run, lease in scan.leases.items() if self.is_foreign(run, known)]
-        if any(self.is_foreign(run, known) for run in known.unread) or any(
-            r.order < me.order for r in rivals
-        ):
+        rivals = [lease for run, lease in scan.leases.items() if self.may_have_sent_more(run, known)]
+        is_behind = any(self.may_have_sent_more(run, known) for run in known.unread)
+        if is_behind or any(rival.order < me.order for rival in rivals):
             return True
         # A later one has almost surely seen ours, but only its withdrawal proves that.
         async for _ in Polling(_TIME_TO_WITHDRAW):
