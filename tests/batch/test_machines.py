@@ -340,3 +340,19 @@ async def test_half_a_checkpoint_books_nothing_twice(run, client, cargo, via, tm
     assert (await show_job(client, "scores", journal=tmp_path / "b.db")).credits == pytest.approx(
         cargo.spent()
     )
+
+
+@pytest.mark.parametrize("journal_is", ["kept", "lost"])
+async def test_a_batch_that_repeats_an_answer_at_once_is_still_counted(run, cargo, tmp_path, journal_is):
+    options = {"via": "server", "journal": tmp_path / "a.db"}
+    await run(companies(5), **options)
+    cargo.configure(latency=30)
+    refresh = asyncio.create_task(run(companies(5), max_age=0.001, **options))
+    await until(lambda: len(cargo.requests(SPEND["server"])) == 2)
+    await interrupt(refresh)
+    cargo.advance(31)
+    options["journal"] = tmp_path / ("a.db" if journal_is == "kept" else "b.db")
+    result = await run(companies(5), **options)
+
+    assert len(cargo.ledger()) == 10
+    assert result.job_credits == pytest.approx(cargo.spent())

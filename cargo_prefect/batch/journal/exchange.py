@@ -1,7 +1,7 @@
 """What leaves a journal in a checkpoint, and what enters it from checkpoints and from reading Cargo back."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -193,8 +193,8 @@ class Exchange:
     ) -> list[Attempt]:
         """Store runs and attempts that were found on Cargo. Returns the attempts that were new.
 
-        A batch leaves no trace but its rows' outcomes. That shows well enough which ones a run of `ours`
-        has settled. Any other run's batches are collected again, and the outcomes are then compared.
+        A row's outcome does not name its batch. So only a batch that a run of `ours` has settled here counts
+        as known. Any other is collected again, and the outcomes are then compared.
         """
         with self._job.locked() as (connection, _):
             shift = (now := self._job.database.now(connection)) - cargo_now
@@ -207,6 +207,7 @@ class Exchange:
             keys = [key for attempt in found for key in attempt.keys]
             stored = self._job.read_answers(connection, keys)
             held = {name for row in by_keys(connection, self._job.holders_query(), keys) for name in row[2:]}
+            booked = self._job.booked_batches(connection, found)
 
             def is_known(attempt: Attempt) -> bool:
                 if (attempt.chat or attempt.id) in held:
@@ -218,7 +219,7 @@ class Exchange:
                     return all(
                         name in (old.pack for old in stored[keys[0]].history()) for keys, name in packs
                     )
-                if attempt.sender.id in ours:
+                if attempt.sender.id in ours and attempt.id in booked.get(attempt.sender.id, [attempt.id]):
                     since = attempt.claimed_at + shift - CLOCK_MARGIN
                     if all(stored[key].answered_at > since and not stored[key].pack for key in attempt.keys):
                         return True
@@ -286,7 +287,10 @@ class Exchange:
         has_open = set(connection.scalars(sa.select(attempts.c.sender).where(attempts.c.job == self._job.id)))
         wanted = (runs.c.revision > since) | ~runs.c.complete | runs.c.id.in_(has_open)
         exported = [
-            {name: getattr(run, name) for name in (*_RUN_FACTS, *_RUN_TOTALS, "reported_by", "hidden")}
+            {
+                name: getattr(run, name)
+                for name in (*_RUN_FACTS, *_RUN_TOTALS, "batches", "reported_by", "hidden")
+            }
             | {"complete": run.complete and run.id not in has_open}
             for run in connection.execute(sa.select(runs).where(self._its_runs, wanted))
             if _may_have_sent(run)
@@ -311,6 +315,8 @@ class Exchange:
                 connection.execute(runs.insert().values(job=self._job.id, ended=True, **run))
                 continue
             changes = {name: run[name] for name in _RUN_TOTALS if run.get(name, 0) > getattr(old, name)}
+            if "batches" in run:
+                changes |= _with_both_batches(old._mapping, run)
             if "hidden" in run and not old.complete and old.journal != self._job.database.identity:
                 changes["hidden"] = run["hidden"]
             for name in ("lease", "salt", "reported_by", "complete"):
@@ -318,6 +324,18 @@ class Exchange:
                     changes[name] = run[name]
             if changes:
                 connection.execute(runs.update().where(self._its_runs, runs.c.id == old.id).values(changes))
+
+
+def _with_both_batches(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> dict[str, Any]:
+    """A run's `batches` and `spent`, from two journals that may have booked different batches."""
+    if one["batches"] is None or other["batches"] is None:
+        return {"batches": None}
+    both = one["batches"] | other["batches"]
+    spent = max(
+        run["spent"] + sum(credits for name, credits in both.items() if name not in run["batches"])
+        for run in (one, other)
+    )
+    return {"batches": both, "spent": spent}
 
 
 def _may_have_sent(run: Any) -> bool:

@@ -6,7 +6,7 @@ Every write first locks the job, so workers that share a journal need no other c
 import contextlib
 import socket
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -24,6 +24,9 @@ from cargo_prefect.batch.options import CLOCK_MARGIN
 # How long a run may miss its beats before it counts as dead. A network adds reasons to be late.
 LEASE_ON_THIS_HOST = 4.0
 LEASE_ELSEWHERE = 30.0
+
+Batches = dict[str, float]
+"""The credits that are booked for each of a run's batches, by its attempt."""
 
 _ATTEMPT_FIELDS = ("chat", "remote", "sent_at", "cancelled", "adopted", "is_booked")
 IS_ROW = sa.func.length(answers.c.key) == KEY_BYTES
@@ -116,6 +119,14 @@ class Job:
         its_row = runs.update().where(runs.c.job == self.id, runs.c.id == run.id)
         connection.execute(its_row.values(ended=True, seen_at=last_send, **more))
         return last_send
+
+    def booked_batches(self, connection: sa.Connection, found: Iterable[Attempt]) -> dict[str, Batches]:
+        """`runs.batches` for the senders of some attempts, apart from runs of format 1."""
+        senders = {attempt.sender.id for attempt in found if attempt.route == "server"}
+        if not senders:
+            return {}
+        query = sa.select(runs.c.id, runs.c.batches).where(runs.c.job == self.id, runs.c.id.in_(senders))
+        return {run.id: run.batches for run in connection.execute(query) if run.batches is not None}
 
     @reconnecting
     def now(self) -> float:

@@ -75,6 +75,8 @@ runs = _table(
     Column("priced", BigInteger, nullable=False, default=0),
     Column("unpriced", BigInteger, nullable=False, default=0),
     Column("dearest", Double, nullable=False, default=0.0, server_default="0"),
+    # What each of its batches has added to `spent`, by attempt. Format 1 kept no such list.
+    Column("batches", sa.JSON(none_as_null=True), default=dict),
     # Which journal it ran with. In a copy of that journal it is another journal's run.
     Column("journal", Text),
     Column("began_at", Double),  # On Cargo's clock.

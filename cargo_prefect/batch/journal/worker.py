@@ -121,7 +121,7 @@ class Worker:
         }
         dearest: sa.BindParameter[float] = sa.bindparam("its_dearest")
         totals["dearest"] = sa.case((runs.c.dearest > dearest, runs.c.dearest), else_=dearest)
-        self._book = (
+        self._add_spending = (
             runs.update().where(runs.c.job == job.id, runs.c.id == sa.bindparam("run")).values(totals)
         )
 
@@ -351,7 +351,7 @@ class Worker:
     def _settle(
         self, connection: sa.Connection, settled: list[Settlement], was_cancelled: dict[str, bool], now: float
     ) -> None:
-        spending: defaultdict[str, Spend] = defaultdict(Spend)
+        unseen: list[list[Outcome]] = []
         inherited = [each.attempt for each in settled if each.attempt.sender is not self.identity]
         stored = self.job.read_answers(connection, [key for attempt in inherited for key in attempt.keys])
         entries: dict[bytes, Answer] = {}
@@ -361,7 +361,7 @@ class Worker:
             answered_at = now - age if attempt.adopted else now
             # A batch's total is all that Cargo says of its cost. Only packs make a row's share worth showing.
             shows_cost = attempt.route == "chat" or bool(attempt.packs) or self._policy.is_packed
-            unbooked = []
+            unseen.append([])
             for key, outcome in zip(attempt.keys, outcomes, strict=True):
                 status, text, error, cost, _, pack, pack_size, _, details = outcome
                 if status == "cancelled" and was_cancelled[attempt.id]:
@@ -377,18 +377,40 @@ class Worker:
                 earlier = entries.get(key) or (attempt.earlier if is_own else stored).get(key)
                 if not is_own and earlier and _has_outcome(earlier, entry, now - age):
                     continue  # Another journal has collected it, and a checkpoint has brought it here.
-                unbooked.append(outcome)
+                unseen[-1].append(outcome)
                 if earlier:
                     entry = self._after(earlier, entry) if is_own else self._beside(earlier, entry, now - age)
                 entries[key] = entry
-            if unbooked and not attempt.is_booked:
-                spending[attempt.sender.id].book_rows(unbooked)
         revision = self.job.revise(connection)
         self.job.store_answers(connection, list(entries.values()), revision)
+        self._book(connection, settled, unseen, revision)
+
+    def _book(
+        self, connection: sa.Connection, settled: list[Settlement], unseen: list[list[Outcome]], revision: int
+    ) -> None:
+        """Add to their runs' totals what these attempts cost, unless another journal has done so.
+
+        Args:
+            unseen: For each attempt, the outcomes that were not stored yet. That tells for a chat. Two
+                batches can give a row the same outcome, so each run lists those that are booked.
+        """
+        spending: defaultdict[str, Spend] = defaultdict(Spend)
+        batches = self.job.booked_batches(connection, (each.attempt for each in settled))
+        for (attempt, outcomes, _), new_outcomes in zip(settled, unseen, strict=True):
+            if attempt.is_booked:
+                continue
+            spend, booked = Spend(), batches.get(attempt.sender.id)
+            if booked is None or attempt.route == "chat" or attempt.remote is None:
+                spend.book_rows(new_outcomes)
+            elif attempt.id not in booked:
+                spend.book_rows(outcomes)
+                booked[attempt.id] = spend.spent
+            spending[attempt.sender.id].add(spend)
         for run, more in spending.items():
-            totals = {"more_spent": more.spent, "more_priced": more.priced, "more_unpriced": more.unpriced}
+            values: dict[str, Any] = {"run": run, "revision": revision, "its_dearest": more.dearest}
+            values |= {"more_spent": more.spent, "more_priced": more.priced, "more_unpriced": more.unpriced}
             connection.execute(
-                self._book, {"run": run, "its_dearest": more.dearest, "revision": revision, **totals}
+                self._add_spending, values | ({"batches": batches[run]} if run in batches else {})
             )
 
     def _after(self, earlier: Answer, entry: Answer) -> Answer:
