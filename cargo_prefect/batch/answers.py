@@ -149,11 +149,13 @@ class Policy:
         except InvalidAnswerError as error:
             return text, str(error)
 
+    def judge_stored(self, answer: Answer) -> tuple[Any, str | None]:
+        """`judge` for a row's answer, which is also valid if its correction makes it so."""
+        value, problem = self.judge(decode(answer.text) or "")
+        return value, None if problem and self.is_mended(answer) else problem
+
     def is_valid(self, answer: Answer) -> bool:
-        """Whether an outcome is an answer that fits the schema, by itself or with its correction."""
-        return answer.status == "answered" and (
-            self.judge(decode(answer.text) or "")[1] is None or self.is_mended(answer)
-        )
+        return answer.status == "answered" and self.judge_stored(answer)[1] is None
 
     def is_expired(self, answer: Answer) -> bool:
         max_age = self._request.max_age_seconds

@@ -305,10 +305,9 @@ def _match(
                 if text is not None:
                     _add(by_prompt, text, correction)
                     used.add(cells)
-    unused = [(cells in matched, each.place) for cells, each in by_cells.items() if cells not in used]
-    return [place for has_row, place in unused if not has_row], [
-        place for has_row, place in unused if has_row
-    ]
+    without_row = [each.place for cells, each in by_cells.items() if cells not in matched]
+    only_skipped = [each.place for cells, each in by_cells.items() if cells in matched and cells not in used]
+    return without_row, only_skipped
 
 
 def _without_respelling(row: Row, columns: list[str]) -> _Cells:

@@ -191,8 +191,7 @@ def _read(answer: Answer | None, is_open: bool, policy: Policy) -> _Shown:
 
 def _show(answer: Answer, policy: Policy) -> _Shown:
     if answer.status == "answered":
-        value, problem = policy.judge(decode(answer.text) or "")
-        problem = None if problem and policy.is_mended(answer) else problem
+        value, problem = policy.judge_stored(answer)
         return _Shown("invalid" if problem else "success", value, problem, answer)
     status: Any = _SHOWN.get(answer.status, answer.status)
     return _Shown(status, decode(answer.text), decode(answer.error), None if status == "not_sent" else answer)

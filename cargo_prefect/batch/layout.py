@@ -37,6 +37,8 @@ class Step:
         *,
         details: Mapping[str, JSON],
         corrections: Records | None,
+        filters_on: Collection[str],
+        limit: int | None,
     ) -> None:
         """
         Args:
@@ -44,7 +46,10 @@ class Step:
             reads: The columns that its prompts depend on.
             details: The schema of each of an answer's details that gets a column.
             corrections: If there are any, a column marks the corrected rows.
+            filters_on: The columns that its `where` has asked for.
+            limit: Its `limit`, if that may have cut its input short.
         """
+        self.filters_on, self.limit = filters_on, limit
         self.prefix, self.reads, self.corrections = prefix, reads, corrections
         has_corrections = corrections is not None
         self.status, self.answer, self.error = (prefix + name for name in ("status", "answer", "error"))
@@ -61,10 +66,6 @@ class Step:
         """Those that change when the same answer is given again."""
         self.fed_back: set[str] = set()
         """The columns that it writes to where the chain's input comes from."""
-        self.filters_on: Collection[str] = ()
-        """The columns that its `where` has asked for."""
-        self.limit: int | None = None
-        """Set if `limit` may have cut its input short."""
 
     def columns(self, *, nested: bool) -> list[Column]:
         kinds = self._schema.get("properties", {})

@@ -374,9 +374,9 @@ async def open_session(
             prompt.columns,
             details=MESSAGE_DETAILS if variant else DETAILS if request.details else {},
             corrections=request.corrections,
+            filters_on=selection.columns,
+            limit=request.limit if intake.total + intake.total_skipped == request.limit else None,
         )
-        step.filters_on = selection.columns
-        step.limit = request.limit if intake.total + intake.total_skipped == request.limit else None
         layout = await asyncio.to_thread(destination.lay_out, earlier or Layout(intake.columns), step, intake)
         edits.is_cut_short = any(each.limit is not None for each in layout.steps)
         to_ask = await asyncio.to_thread(corrections.still_to_ask, intake)

@@ -65,11 +65,11 @@ class TableOutput:
         """For each of the table's columns that is written, as it spells them, the result's column."""
         wanted = self._table.columns or {column.name: column.name for column in default_columns(columns)}
         known = [column.name for column in columns]
-        return {
-            catalog.find_column(name, self._existing or ()) or name: catalog.find_column(source, known)
-            or source
-            for name, source in wanted.items()
-        }
+        written = {}
+        for name, source in wanted.items():
+            in_table = catalog.find_column(name, self._existing or ()) or name
+            written[in_table] = catalog.find_column(source, known) or source
+        return written
 
     def those_taken(self, names: Iterable[str]) -> list[str]:
         """Those of some optional result columns that the table has, or would be created with."""
