@@ -95,13 +95,18 @@ def merge(key: bytes, answers: Iterable[Answer]) -> Answer:
     for outcome in sorted(every, key=_age):
         outcomes.setdefault((outcome.chat, outcome.pack, outcome.status, outcome.text), outcome)
     newest, *older = outcomes.values()
+    paid = [outcome for outcome in older if outcome.status not in RESUMED]
+    kept = answers_to_keep(older) or (paid[:1] if newest.status in RESUMED else [])
+    unused = [outcome for outcome in older if outcome.is_unused][:_UNUSED_KEPT]
+    return newest._replace(key=key).with_older(sorted(kept + unused, key=_age))
+
+
+def answers_to_keep(older: Iterable[Answer]) -> list[Answer]:
+    """A bounded number of the answers among some outcomes, which come newest first."""
     answered = [outcome for outcome in older if outcome.status == "answered"]
     if len(answered) > _OLDER_KEPT:  # The oldest is the likeliest to have been kept for being valid.
         answered[_OLDER_KEPT - 1 :] = answered[-1:]
-    paid = [outcome for outcome in older if outcome.status not in RESUMED]
-    kept = answered or (paid[:1] if newest.status in RESUMED else [])
-    unused = [outcome for outcome in older if outcome.is_unused][:_UNUSED_KEPT]
-    return newest._replace(key=key).with_older(sorted(kept + unused, key=_age))
+    return answered
 
 
 def _age(outcome: Answer) -> float:

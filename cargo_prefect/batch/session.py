@@ -59,6 +59,10 @@ class _StoppedError(Exception):
         self.stop = stop
 
 
+class _RestartError(Exception):
+    """Another run may have worked on the job meanwhile, so the rest needs a catch-up and a new run."""
+
+
 @dataclass
 class Session:
     """Everything has been checked by the time that one exists, and nothing has been spent."""
@@ -109,16 +113,18 @@ class Session:
         try:
             while restarts < _RESTARTS_WITHOUT_SENDING:
                 sent_before = totals.sent
-                await self.recovery.catch_up(patience)
-                await leftovers.use_passed(await self._collect_trials())
-                await self._take_over_answers()
-                if self.definition:
-                    self.planner = await self.planner_for(self.definition, request.packing)
-                if not (audits and await self._audit(leftovers)):
+                with contextlib.suppress(_RestartError):
+                    await self.recovery.catch_up(patience)
+                    await leftovers.use_passed(await self._collect_trials())
+                    await self._take_over_answers()
+                    if self.definition:
+                        self.planner = await self.planner_for(self.definition, request.packing)
+                    if audits:
+                        await self._audit(leftovers)
                     await leftovers.drop_unproven()
                     packer = await self.journal.do(self.planner.packer) if self.planner else Packer()
-                    if not await self._run(*await prompts(), packer):
-                        break
+                    await self._run(*await prompts(), packer)
+                    break
                 await self.recovery.start_over()
                 restarts = restarts + 1 if totals.sent == sent_before else 0
                 await asyncio.sleep(random.random() * min(restarts, 10) / 10)
@@ -204,12 +210,12 @@ class Session:
     async def _collect_trials(self) -> set[bytes]:
         """Collect what ended runs left open, if an audit's trials are among it. Returns their prefixes."""
         prefixes = set(map(prefix_of, await self.journal.do(self.job.open_keys))) - {b""}
-        if prefixes and not await self._run([], 0, Packer(), is_last=False) and self._totals.stop:
-            raise _StoppedError(self._totals.stop)
+        if prefixes:
+            await self._run([], 0, Packer(), is_last=False)
         return prefixes
 
-    async def _audit(self, leftovers: Leftovers) -> bool:
-        """Take the audit's steps, if any are due. Returns whether a run must start again first."""
+    async def _audit(self, leftovers: Leftovers) -> None:
+        """Take the audit's steps, if any are due."""
         while self.planner and (step := await self.journal.do(self.planner.next_step, leftovers.noted)):
             if isinstance(step, Stop):
                 raise _StoppedError(step)
@@ -217,15 +223,11 @@ class Session:
                 await leftovers.note_pass(step.prefix)
                 continue
             self.hooks.notice(step.notice)
-            if await self._run([step.page], len(step.page[0]), step.packer, is_last=False):
-                return True
-            if self._totals.stop:
-                raise _StoppedError(self._totals.stop)
+            await self._run([step.page], len(step.page[0]), step.packer, is_last=False)
             self.planner.took(step)
-        return False
 
-    async def _run(self, pages: Iterable[Page], rows: int, packer: Packer, *, is_last: bool = True) -> bool:
-        """Make one run. Returns whether another is needed.
+    async def _run(self, pages: Iterable[Page], rows: int, packer: Packer, *, is_last: bool = True) -> None:
+        """Make one run. Raises if it must start again, or has stopped.
 
         Args:
             is_last: False if it only prepares the run that answers the rows.
@@ -274,7 +276,10 @@ class Session:
             packer,
         )
         await engine.work(pages, is_last=is_last)
-        return engine.must_restart
+        if engine.must_restart:
+            raise _RestartError
+        if self._totals.stop:
+            raise _StoppedError(self._totals.stop)
 
     async def _take_over_answers(self) -> None:
         """Give rows the answers that they have under another spelling, or under a prompt that is reused."""
@@ -290,8 +295,8 @@ class Session:
         if in_flight := await self._accept(review):
             await self._wait_for_live_runs(lambda: not in_flight.isdisjoint(self.job.open_keys()))
             await self._run([], 0, Packer(), is_last=False)
-            if self._totals.stop or await self._accept(await self.edits.review(self.intake)):
-                raise _StoppedError(self._totals.stop or Stop("error", _UNCOLLECTED))
+            if await self._accept(await self.edits.review(self.intake)):
+                raise _StoppedError(Stop("error", _UNCOLLECTED))
 
     async def _accept(self, review: Review) -> set[bytes]:
         """Store a review. Returns the keys in flight whose answers rows are still to take over."""

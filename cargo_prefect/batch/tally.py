@@ -80,7 +80,7 @@ class Tally:
         """Count a settled attempt. Returns a reason to stop at once, if it gives one."""
         attempt, outcomes, _ = settlement
         totals, spend = self._totals, Spend()
-        spend.book_rows(() if attempt.adopted else outcomes)
+        spend.book_rows(() if attempt.adopted or attempt.is_booked else outcomes)
         totals.spend.add(spend)
         if attempt.sender is not self._context.identity:
             return None

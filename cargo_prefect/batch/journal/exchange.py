@@ -1,6 +1,5 @@
 """What leaves a journal in a checkpoint, and what enters it from checkpoints and from reading Cargo back."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -86,11 +85,11 @@ class Exchange:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._its_runs = runs.c.job == job.id
-        self._watching_since = math.inf
 
+    @reconnecting
     def watch(self) -> None:
-        """Trust only the beats that come from now on."""
-        self._watching_since = self._job.now()
+        with self._job.reading() as connection:
+            self._job.watch.begin(connection)
 
     @reconnecting
     def checkpoint_state(self) -> tuple[set[str], int | None]:
@@ -158,6 +157,10 @@ class Exchange:
             insert_findings(self._job, connection, snapshot.audits, 0)
             complete = attempts.c.sender.in_([run["id"] for run in snapshot.runs if run["complete"]])
             self._job.delete_attempts(connection, complete & (attempts.c.owner == "") & ~attempts.c.is_booked)
+            # Another journal has collected what this one's runs left open, and its totals include that.
+            connection.execute(
+                attempts.update().where(attempts.c.job == self._job.id, complete).values(is_booked=True)
+            )
 
     @reconnecting
     def knowledge(self) -> Knowledge:
@@ -171,7 +174,7 @@ class Exchange:
                     known.complete.add(run.id)
                     continue
                 is_ours = run.journal == database.identity or (run.journal is None and run.host is not None)
-                has_all = is_ours and self._has_all_sends(run)
+                has_all = is_ours and self._job.watch.has_all_sends(connection, run)
                 if has_all is not False:  # In a restored backup, it counts as another journal's run.
                     known.ours.add(run.id)
                     if has_all is None:
@@ -239,7 +242,8 @@ class Exchange:
         with self._job.locked() as (connection, _):
             now = self._job.database.now(connection)
             for run in connection.execute(sa.select(runs).where(self._its_runs, runs.c.id.in_(over))).all():
-                if not (is_alive(self._job.database, run, now) and self._has_all_sends(run)):
+                is_working = is_alive(self._job.database, run, now)
+                if not (is_working and self._job.watch.has_all_sends(connection, run)):
                     # If it has only stalled, it must start anew.
                     self._job.end_run(
                         connection, run, now, complete=True, revision=self._job.revise(connection)
@@ -248,16 +252,6 @@ class Exchange:
             if settings:
                 connection.execute(self._job.update.values(settings=settings[0], generation=settings[1]))
             self._job.advance(connection, read_through)
-
-    def _has_all_sends(self, run: Any) -> bool | None:
-        """Whether the journal has all that one of its own runs has sent, or None if nothing shows that.
-
-        A run cannot beat in a journal that has lost any of its commits, and is ended only by a run that
-        has made this check. One of format 1 leaves no sign either way.
-        """
-        if (sent_at := send_marks.last_send(run.id)) is not None:
-            return bool(sent_at <= run.seen_at)
-        return True if run.seen_at >= self._watching_since or run.ended or run.journal is None else None
 
     def _after(
         self,

@@ -17,6 +17,7 @@ from cargo_prefect.batch.answers import Answer, merge
 from cargo_prefect.batch.attempt import Attempt, Phase, RunIdentity
 from cargo_prefect.batch.journal.bulk_insert import BulkInsert
 from cargo_prefect.batch.journal.database import KEYS, Database, by_keys, reconnecting
+from cargo_prefect.batch.journal.rollback import RollbackWatch
 from cargo_prefect.batch.journal.schema import answers, attempt_rows, attempts, jobs, runs
 from cargo_prefect.batch.keys import KEY_BYTES
 from cargo_prefect.batch.options import CLOCK_MARGIN
@@ -67,6 +68,7 @@ class Job:
     def __init__(self, database: Database, job_id: int) -> None:
         self.database = database
         self.id = job_id
+        self.watch = RollbackWatch(database)
         self.update = jobs.update().where(jobs.c.id == job_id)
         self._lock = sa.select(jobs).where(jobs.c.id == job_id).with_for_update()
         self._revise = self.update.values(revision=jobs.c.revision + 1).returning(jobs.c.revision)
@@ -197,11 +199,11 @@ class Job:
             every = connection.execute(sa.select(runs).where(runs.c.job == self.id)).all()
             now, over = self.database.now(connection), []
             for run in (run for run in every if run.id in names and (estimating or run.id not in still_open)):
-                # This journal has all that its own runs sent. One that has only stalled must start anew.
-                is_ours = run.journal == self.database.identity and not is_alive(self.database, run, now)
-                if is_ours and not run.ended:
+                is_silent = run.journal == self.database.identity and not is_alive(self.database, run, now)
+                is_known = is_silent and self.watch.has_all_sends(connection, run)
+                if is_known and not run.ended:  # If it has only stalled, it must start anew.
                     self.end_run(connection, run, now)
-                over += [run] if run.complete or is_ours or estimating else []
+                over += [run] if run.complete or is_known or estimating else []
         priced, dearest = sum(run.priced for run in every), max((run.dearest for run in every), default=0.0)
         price = sum(run.spent for run in every) / priced if priced else 0.0
         return {

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from cargo_prefect.api.errors import JournalError
-from cargo_prefect.batch.answers import RESUMED, Answer, Policy, encode, merge
+from cargo_prefect.batch.answers import RESUMED, Answer, Policy, answers_to_keep, encode, merge
 from cargo_prefect.batch.attempt import Attempt, Outcome, Phase, RunIdentity, is_pack
 from cargo_prefect.batch.budget import Cap, Demand, Limit, Ramp, Spend, allowance
 from cargo_prefect.batch.journal import send_marks
@@ -136,6 +136,7 @@ class Worker:
     def begin(self, via: Via, cargo_now: float) -> None:
         who, database = self.identity, self.job.database
         with self.job.locked() as (connection, _):
+            self.job.watch.begin(connection)
             self._beat_at = database.now(connection)
             self._server_started_at = database.server_started_at(connection)
             row = {"job": self.job.id, "id": who.id, "scope": who.scope, "via": via, "began_at": cargo_now}
@@ -160,7 +161,8 @@ class Worker:
             is_reported: False if nobody will hear of its failures, so that the next run must count them.
         """
         with self._locked() as (connection, _):
-            self.job.advance(connection, read_through)
+            if self._is_on_same_server(connection):
+                self.job.advance(connection, read_through)
             state: dict[str, Any] = {
                 "ended": True,
                 "complete": True,
@@ -270,9 +272,12 @@ class Worker:
             yield connection, now
         (self._confirmed_at, self._confirmed_on_wall), self._touched_at = confirmed, now
 
-    def _require_same_server(self, connection: sa.Connection) -> None:
+    def _is_on_same_server(self, connection: sa.Connection) -> bool:
         """A standby may lack another worker's last claims, although it has all of this one's."""
-        if self.job.database.server_started_at(connection) != self._server_started_at:
+        return self.job.database.server_started_at(connection) == self._server_started_at
+
+    def _require_same_server(self, connection: sa.Connection) -> None:
+        if not self._is_on_same_server(connection):
             raise TakenOverError("The journal's server has restarted.")
 
     def _take_over(
@@ -284,6 +289,9 @@ class Worker:
         if run := connection.execute(sa.select(runs).where(its_run)).first():
             if not run.ended and (not punctual or is_alive(self.job.database, run, now)):
                 return {}
+            has_all = run.ended or self.job.watch.has_all_sends(connection, run)
+            if has_all is False or (has_all is None and run.lease):
+                raise TakenOverError("The journal may not have all that another of its runs has sent.")
             last_send = self.job.end_run(connection, run, now)
         theirs = attempts.c.owner == owner
         self.job.delete_attempts(connection, theirs & _IS_CLAIMED)
@@ -419,6 +427,8 @@ class Worker:
         kept = earlier.unused_around(None)
         if best.status not in RESUMED:
             kept += [best, *(each for each in earlier.unused_around(best) if each not in kept)]
+        if not self._policy.is_valid(best):  # Any of them may be valid under another schema.
+            kept += answers_to_keep(each for each in earlier.history() if each != best)
         return entry.with_older(kept)
 
     def _beside(self, earlier: Answer, entry: Answer, sent_at: float) -> Answer:

@@ -17,7 +17,6 @@ from cargo_prefect.batch.attempt import Attempt, RunIdentity
 from cargo_prefect.batch.journal.async_journal import AsyncJournal
 from cargo_prefect.batch.journal.exchange import Exchange, Knowledge
 from cargo_prefect.batch.journal.job import Job
-from cargo_prefect.batch.journal.worker import BEAT_SECONDS
 from cargo_prefect.batch.names import Names
 from cargo_prefect.batch.options import CLOCK_MARGIN
 from cargo_prefect.batch.recovery import lease as leases
@@ -34,10 +33,10 @@ from cargo_prefect.batch.recovery.scan import (
 )
 
 _FORMAT_1_RESCAN = 10.0
-_TIME_TO_BEAT = 4 * BEAT_SECONDS
 _HIDDEN = (
     "Cargo hides the chats that an earlier run answered, or their text, and no checkpoint here has them all. "
-    "Going on could pay for those twice, so nothing was sent. Use that run's journal, or set resend_unknown."
+    "Going on could pay for those twice, so nothing was sent. Use that run's journal on its own machine, or "
+    "set resend_unknown."
 )
 
 
@@ -104,13 +103,8 @@ class Recovery:
         return await self._journal.do(self._exchange.knowledge)
 
     async def _watch(self) -> Knowledge:
-        """Give this journal's live runs on other machines time to beat, which confirms them."""
         await self._journal.do(self._exchange.watch)
-        async for _ in Polling(_TIME_TO_BEAT, lambda _: BEAT_SECONDS / 5):
-            known = await self._knowledge()
-            if known.unconfirmed.isdisjoint(known.alive):
-                break
-        return known
+        return await self.others.await_beats()
 
     async def _download(self) -> Knowledge:
         await self.checkpoints.download()
@@ -158,17 +152,18 @@ class Recovery:
             name: run.identity for name, run in known.unread.items() if run.identity.salt or name not in found
         }
         foreign = {run for run in senders if others.is_foreign(run, known)}
-        unsure = {run for run in found if others.may_have_sent_more(run, known)} - over_before
+        unread = {run for run in senders if others.may_have_sent_more(run, known)}
+        unsure = (unread & found.keys()) - over_before
         if unsure and patience:
             return False
-        hidden = {run for run in foreign & found.keys() if (term := found[run].name.term) and term.is_hidden}
+        hidden = {run for run in unread & found.keys() if (term := found[run].name.term) and term.is_hidden}
         attempts = [each for sender in senders.values() for each in await scan.attempts(self._client, sender)]
-        hidden |= scan.unreadable & foreign
+        hidden |= scan.unreadable & unread
         if hidden and patience and not patience.resend_unknown:
             raise JournalError(_HIDDEN)
         attempts += await self._batches(senders, scan, known, since, patience)
         if not patience:
-            unsure |= foreign if self.passed_over else hidden
+            unsure |= unread if self.passed_over else hidden
         if await self._adopt(attempts, found, senders.keys() - foreign):
             return False
         newest = max(found.values(), key=lambda lease: lease.order, default=None)
@@ -212,9 +207,9 @@ class Recovery:
             return others.last_landing(run) + CLOCK_MARGIN if has_term else math.inf
 
         by_server = {run: sender for run, sender in senders.items() if is_by_server(run)}
-        # This journal has the attempts of its own runs, so a batch that hides its records is not waited for.
-        has_foreign = any(others.is_foreign(run, known) for run in by_server)
-        seconds = patience.batch_timeout if patience and has_foreign else 0.0
+        # A batch that hides its records is waited for only if the journal may lack it.
+        may_lack = any(others.may_have_sent_more(run, known) for run in by_server)
+        seconds = patience.batch_timeout if patience and may_lack else 0.0
         generations = {run: lease.name.generation for run, lease in others.leases.items()}
         scan = BatchScan(self._client, by_server, chats.batches, generations, seconds)
         until = max(map(last_landing, by_server), default=0.0)
@@ -222,7 +217,7 @@ class Recovery:
         attempts = [
             attempt for agent in agents for attempt in await scan.attempts(agent, since[agent], until)
         ]
-        self.unfinished, self.passed_over = chats.unfinished | scan.unfinished, scan.passed_over * has_foreign
+        self.unfinished, self.passed_over = chats.unfinished | scan.unfinished, scan.passed_over * may_lack
         return attempts
 
 

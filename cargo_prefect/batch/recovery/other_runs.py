@@ -6,15 +6,17 @@ import math
 from cargo_prefect.api.chats import Chat
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import NotFoundError
-from cargo_prefect.api.polling import Polling
+from cargo_prefect.api.polling import Polling, poll_until
 from cargo_prefect.batch.journal.async_journal import AsyncJournal
 from cargo_prefect.batch.journal.exchange import Exchange, Knowledge
+from cargo_prefect.batch.journal.worker import BEAT_SECONDS
 from cargo_prefect.batch.names import LeaseName, Names
 from cargo_prefect.batch.options import CLOCK_MARGIN
 from cargo_prefect.batch.recovery import lease as leases
 from cargo_prefect.batch.recovery.scan import ChatScan, FoundLease, markers_after, scan_chats, scan_starts
 
 _TIME_TO_WITHDRAW = 10.0
+_TIME_TO_BEAT = 4 * BEAT_SECONDS
 
 
 class OtherRuns:
@@ -40,6 +42,14 @@ class OtherRuns:
     def may_have_sent_more(self, run: str, known: Knowledge) -> bool:
         """Whether a run must be over before Cargo is sure to show all that the journal lacks of it."""
         return self.is_foreign(run, known) or run in known.unconfirmed
+
+    async def await_beats(self) -> Knowledge:
+        """What the journal knows, once its live runs on other machines have had time to beat."""
+        return await poll_until(
+            lambda: self._journal.do(self._exchange.knowledge),
+            Polling(_TIME_TO_BEAT, lambda _: BEAT_SECONDS / 5),
+            lambda known: known.unconfirmed.isdisjoint(known.alive),
+        )
 
     async def read(self, known: Knowledge) -> None:
         """Read the leases of the runs that the journal knows of, but not in full."""
@@ -92,7 +102,7 @@ class OtherRuns:
 
     async def has_rival(self, mine: Chat, my_marker: Chat) -> bool:
         """Whether another journal's run has begun since the catch-up, and does not give way to `mine`."""
-        known = await self._journal.do(self._exchange.knowledge)
+        known = await self.await_beats()
         markers = await markers_after(self._client, self._names, known.read_through)
         scan = ChatScan()
         if any(marker.uuid != my_marker.uuid for marker in markers):
