@@ -56,6 +56,11 @@ class PromptVersion(BaseModel, frozen=True):
     """For an earlier version, whether a run of a whole input has gone by that choice."""
 
     @property
+    def way(self) -> str:
+        """A digest of its prompt and schema, which is short enough for a lease's name."""
+        return digest(self.template, self.source, self.shape)[:8]
+
+    @property
     def was_only_tried(self) -> bool:
         """Whether its answers were given up only by a trial of some rows."""
         return self.choice == "ask_again" and not self.was_matched

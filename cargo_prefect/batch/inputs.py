@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 from cargo_prefect.batch.layout import Layout
 from cargo_prefect.batch.options import BatchRequest
 from cargo_prefect.batch.result import BatchResult
-from cargo_prefect.batch.rows import EarlierRows
+from cargo_prefect.batch.rows import AS_GIVEN, EarlierRows
 from cargo_prefect.records import Prompt, Query, Records, Source, Table
 
 
@@ -25,7 +25,8 @@ def open_input(request: BatchRequest) -> Input:
     if isinstance(request.records, BatchResult):
         rows = request.records.stored_rows()
         # A function of the whole row would make a new prompt whenever an earlier step asked again.
-        prompt = Prompt(request.prompt, {name for step in rows.layout.steps for name in step.bookkeeping})
+        hidden = {name for step in rows.layout.steps for name in step.bookkeeping}
+        prompt = Prompt(request.prompt, {*hidden, AS_GIVEN})
         prompt.check((earlier := EarlierRows(rows)).columns)
         return Input(prompt, earlier, rows.origin, rows.layout)
     prompt, records = Prompt(request.prompt), cast(Records, request.records)

@@ -11,7 +11,7 @@ from typing import Any
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch.caller import on_callers_thread
 from cargo_prefect.batch.keys import keyer
-from cargo_prefect.batch.rows import EarlierRows
+from cargo_prefect.batch.rows import AS_GIVEN, EarlierRows
 from cargo_prefect.batch.selection import Selection
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt, Source
@@ -49,6 +49,8 @@ class Intake:
     """Whether a cell has a number format, or was added for a link."""
     has_other_spellings: bool = False
     """Whether a template's prompt has a cell that is not in its standard spelling."""
+    has_parsed_answers: bool = False
+    """Whether a row has an earlier step's answer that a model has parsed."""
 
     def pages(self) -> Iterator[tuple[list[bytes], list[str], list[Row]]]:
         for (keys, texts), rows in zip(self.prompts, self.rows, strict=True):
@@ -123,6 +125,7 @@ def _read_pages(
     selection: Selection,
 ) -> None:
     key_of = keyer(intake.salt)
+    as_given = source.as_given() if isinstance(source, EarlierRows) else None
     while True:
         rows: list[Row] = []
         prompts: list[str] = []
@@ -138,6 +141,8 @@ def _read_pages(
                     characters += len(text)
             except InputError as error:
                 raise InputError(f"At {source.describe(where)}: {error}") from error.__cause__
+            if as_given and (given := next(as_given)):
+                row[AS_GIVEN], intake.has_parsed_answers = given, True
             size += size_of(row.values())
             if size + characters > PAGE_BYTES or len(rows) + len(skipped) == _PAGE_ROWS:
                 break

@@ -13,9 +13,9 @@ from cargo_prefect.batch.intake import Intake
 from cargo_prefect.batch.journal.row_answers import RowAnswers
 from cargo_prefect.batch.layout import FAILURES, Status
 from cargo_prefect.batch.result import BatchResult
-from cargo_prefect.batch.rows import ResultRows
+from cargo_prefect.batch.rows import AS_GIVEN, ResultRows
 from cargo_prefect.batch.tally import Totals
-from cargo_prefect.records.cells import Row
+from cargo_prefect.records.cells import Row, as_json
 
 _SHOWN: dict[str, Status] = {"interrupted": "cancelled", "refused": "error", "unused": "not_sent"}
 _STILL_OPEN = "Its outcome has not been read from Cargo yet. Run the job again to pick it up."
@@ -69,11 +69,15 @@ def join_answers(
                 step.note_fields(value)
             if keeps_texts:
                 texts.append(basis if is_corrected else decode(paid.text) if paid else None)
+                if is_corrected:
+                    given = as_json([basis, corrections.by_prompt[prompt].fields])
+                    row[AS_GIVEN] = row.get(AS_GIVEN, {}) | {answer_column: given}
         for place, row, reason in skipped:
             page.insert(
                 place, row | dict.fromkeys(step.added) | {status_column: "skipped", error_column: reason}
             )
             texts.insert(place, None)
+        rows.as_given.append([row.pop(AS_GIVEN, None) for row in page])
         rows.pages.append(page)
         if keeps_texts:
             rows.texts.append(texts)

@@ -34,6 +34,8 @@ class LeaseName(NamedTuple):
     generation: str
     state: str
     """A `Term`. Format 1 wrote `begun` or `ended`."""
+    way: str = ""
+    """As in `PromptVersion`. Format 1 wrote none."""
 
     @property
     def term(self) -> Term | None:
@@ -94,7 +96,7 @@ class Names:
         return f"cargo-prefect {self._tag} {run} pack {pack.key.hex()}{pack.prefix.hex()} {pack.salt}"
 
     def lease(self, run: str, lease: LeaseName) -> str:
-        return f"cargo-prefect {self._tag} {run} {' '.join(lease)}"
+        return f"cargo-prefect {self._tag} {run} {' '.join(lease)}".rstrip()
 
     def batch(self, run: str, batch: BatchName) -> str:
         return f"cargo-prefect {self._tag} {run} {' '.join(batch)}"
@@ -108,7 +110,7 @@ class Names:
                 "([0-9a-f]{2}){16,}", keys
             ):
                 return run, PackName(bytes.fromhex(keys[:32]), bytes.fromhex(keys[32:]), salt)
-            case ["cargo-prefect", self._tag, run, *words] if len(words) == len(LeaseName._fields):
+            case ["cargo-prefect", self._tag, run, *words] if len(words) in (5, 6):
                 return run, LeaseName(*words)
             case ["cargo-prefect", self._tag, run, *words] if len(words) == len(BatchName._fields):
                 return run, BatchName(*words)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any
 
 from cargo_prefect.batch.layout import Layout, Status
@@ -10,6 +11,11 @@ from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.written_form import WrittenForm
 from cargo_prefect.records import Records
 from cargo_prefect.records.cells import Row
+
+AS_GIVEN = "\0as given"
+"""While a row is a step's input, this key holds its `AsGiven`. No user's function or output sees it."""
+AsGiven = dict[str, str]
+"""By column, the text that each earlier answer was parsed from. An edited model shows the same text anew."""
 
 
 @dataclass(repr=False)
@@ -23,6 +29,8 @@ class ResultRows:
     pages: Spool[list[Row]] = field(default_factory=Spool)
     texts: Spool[list[str | None]] = field(default_factory=Spool)
     """Where the schema is a model, each answer as the agent wrote it, if it did."""
+    as_given: Spool[list[AsGiven | None]] = field(default_factory=Spool)
+    """For the earlier steps' answers, and for this step's if it was corrected."""
     is_from_excel: bool = False
     """Whether a CSV output needs a byte-order mark."""
 
@@ -82,6 +90,13 @@ class EarlierRows:
 
     def __iter__(self) -> Generator[tuple[int, Row]]:
         yield from enumerate(self._rows.having(), 1)
+
+    def as_given(self) -> Iterator[AsGiven]:
+        """Each row's, in order."""
+        column = self._rows.layout.steps[-1].answer
+        texts = chain(chain.from_iterable(self._rows.texts), repeat(None))
+        for known, text in zip(chain.from_iterable(self._rows.as_given), texts, strict=False):
+            yield ({column: text} if text else {}) | (known or {})
 
     def describe(self, where: int) -> str:
         return f"row {where}"

@@ -7,6 +7,7 @@ from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.batch.layout import Step
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import Row
+from cargo_prefect.records.names import is_within
 from cargo_prefect.records.prompt_function import WatchedRow, place_of
 from cargo_prefect.records.sheet_cells import Unusable
 
@@ -60,8 +61,7 @@ class Selection:
     def _needs(self, step: Step, row: Row) -> bool:
         if function := self._prompt.function:
             return function.depends_on(row, step.answer)
-        answer = step.answer.casefold()
-        return any(f"{field.casefold()}.".startswith(f"{answer}.") for field in self._prompt.fields)
+        return any(is_within(field, step.answer) for field in self._prompt.fields)
 
 
 class _Gap:

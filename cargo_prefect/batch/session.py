@@ -259,7 +259,7 @@ class Session:
             self.client,
             names,
             identity,
-            LeaseName(route, scope, settings, generation, ""),
+            LeaseName(route, scope, settings, generation, "", asked.current.way if asked else ""),
             self.request.settle,
         )
         worker = Worker(self.answers, identity, self.policy)

@@ -56,6 +56,11 @@ def refuse_duplicates(names: Iterable[str], place: str) -> None:
             )
 
 
+def is_within(field: str, column: str) -> bool:
+    """Whether a field names a column, or a part of the object in it."""
+    return f"{field.casefold()}.".startswith(f"{column.casefold()}.")
+
+
 def cell_in(row: Mapping[str, Any], field: str) -> Any:
     """The row's cell for a field, or None if it has none. `a.b` can also be `b` in the object `a`."""
     if (column := match(field, row)) is not None:

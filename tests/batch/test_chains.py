@@ -10,6 +10,7 @@ import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
 from cargo_prefect import BatchResult, InputError, Query, Table
+from cargo_prefect.api.errors import PromptChangedError
 from cargo_prefect.chat.send import send_once
 from cargo_prefect.chat.wait import wait_for_reply
 from cargo_prefect.emulator import Answer, Quirks, default_answer
@@ -270,3 +271,55 @@ def test_a_password_in_the_wrong_place_is_not_shown(end):
     with pytest.raises(InputError, match="is not a URL like") as caught:
         resolve(f"postgresql://ann@127.0.0.1:9/db{end}")
     assert "hunter2" not in str(caught.value)
+
+
+class Reordered(BaseModel):
+    size: int = 0
+    tier: Literal["A", "B"]
+    reason: str = Field(serialization_alias="why")
+    tags: list[str] = []
+
+
+def reads_a_field(row):
+    return f"Write about {row['Company']}: {row['fit_answer']['why']}"
+
+
+def reads_it_anew(row):
+    return f"Write briefly about {row['Company']}: {row['fit_answer']['why']}"
+
+
+@pytest.mark.parametrize("choice", ["reuse", "ask_again"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("Write: {fit_answer}",) * 2, (json.dumps,) * 2, (reads_a_field, reads_it_anew)],
+    ids=["template", "whole row", "edited function"],
+)
+async def test_an_edit_of_an_earlier_steps_model_is_an_edit_of_the_steps_that_show_it(
+    night, cargo, before, after, choice
+):
+    async def chain(count, schema, prompt, **options):
+        first = {"output_schema": schema, "on_prompt_change": "reuse", "max_failure_rate": 1}
+        corrections = [{"Company": "Company 2", "fit_answer.tier": "B"}]
+        fit = await night(companies(count), column_prefix="fit_", corrections=corrections, **first)
+        return await night(fit, prompt=prompt, job="opener", **options)
+
+    cargo.configure(responder=answer)
+    assert (await chain(5, Fit, before)).sent == 3
+    with pytest.raises(PromptChangedError, match="would pay again for 3 answers"):
+        await chain(6, Reordered, after)
+    result = await chain(6, Reordered, after, on_prompt_change=choice)
+
+    assert (result.counts["success"], result.sent) == (4, 1 if choice == "reuse" else 4)
+    assert (await chain(6, Reordered, after)).sent == 0
+    assert all(column.isprintable() for row in result.rows() for column in row)
+
+
+async def test_a_step_that_shows_only_unchanged_fields_ignores_an_edit_of_the_earlier_model(night, cargo):
+    cargo.configure(responder=answer)
+    sent = []
+    for schema in (Fit, Reordered):
+        options = {"output_schema": schema, "on_prompt_change": "reuse", "max_failure_rate": 1}
+        fit = await night(companies(5), column_prefix="fit_", **options)
+        sent.append((await night(fit, prompt="Write: {fit_answer.why}", job="opener")).sent)
+
+    assert sent == [3, 0]

@@ -288,3 +288,29 @@ async def test_any_history_of_edits_pays_once_for_each_text_and_only_with_consen
 
     assert runs > 3
     assert_nothing_twice(cargo)
+
+
+def scoring(row):
+    return f"Score {row['Company']}"
+
+
+def judging(row):
+    return f"Judge {row['Company']}"
+
+
+@pytest.mark.parametrize("prompts", [("Score {Company}", RATE, JUDGE), (scoring, scoring, judging)])
+async def test_an_edit_after_a_night_with_no_checkpoint_stops_until_that_night_is_recorded(
+    run, cargo, tmp_path, prompts
+):
+    first, second, third = prompts
+    await run(companies(3), prompt=first, journal=tmp_path / "1.db")
+    cargo.inject(Fault("status", UPLOAD, status=403, times=None))
+    await run(companies(8), prompt=second, journal=tmp_path / "2.db", **REUSE)
+    cargo.clear_faults()
+    cargo.advance(1000)
+    with pytest.raises(PromptChangedError, match="no checkpoint of that run"):
+        await run(companies(8), prompt=third, journal=tmp_path / "3.db", **REUSE)
+    await run(companies(8), prompt=second, journal=tmp_path / "4.db", **REUSE)
+    result = await run(companies(9), prompt=third, journal=tmp_path / "3.db", **REUSE)
+
+    assert (result.sent, len(cargo.ledger())) == (1, 9)

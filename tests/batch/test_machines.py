@@ -356,3 +356,19 @@ async def test_a_batch_that_repeats_an_answer_at_once_is_still_counted(run, carg
 
     assert len(cargo.ledger()) == 10
     assert result.job_credits == pytest.approx(cargo.spent())
+
+
+async def test_records_that_another_worker_collected_and_retried_are_not_counted_again(
+    run, cargo, via, tmp_path
+):
+    cargo.configure(responder=lambda question: Answer(error="Down", latency=30, credits=1))
+    running = asyncio.create_task(run(companies(3), via=via, journal=tmp_path / "a.db"))
+    await until(lambda: len(cargo.ledger()) == 3)
+    await interrupt(running)
+    cargo.advance(1000)
+    cargo.configure(responder=lambda question: Answer(text="ok", credits=1))
+    await run(companies(3), via=via, journal=tmp_path / "b.db", retry_failed=True)
+    result = await run(companies(3), via=via, journal=tmp_path / "a.db")
+
+    assert (result.counts["success"], result.credits) == (3, 0)
+    assert result.job_credits == pytest.approx(cargo.spent())

@@ -1,12 +1,13 @@
 """A run is green only if its work succeeded, and nothing worse replaces a paid answer."""
 
 import asyncio
+import contextlib
 import csv
 import io
 
 import openpyxl
 import pytest
-from pydantic import BaseModel, Field, computed_field, create_model
+from pydantic import BaseModel, Field, computed_field, create_model, field_validator
 
 from cargo_prefect.api.errors import BatchError, InputError
 from cargo_prefect.batch.estimate import estimate_batch
@@ -250,3 +251,26 @@ async def test_a_workbook_whose_sheet_was_renamed_keeps_its_answers_too(run, sto
     book.save(output)
 
     await stopped(companies(3), "was left as it was", to=output, job="new", max_credits=0)
+
+
+async def test_failed_retries_keep_an_answer_that_a_looser_model_accepts(run, cargo, via):
+    class Loose(BaseModel):
+        reason: str
+
+    class Picky(Loose):
+        @field_validator("reason")
+        @classmethod
+        def refuse(cls, reason):
+            raise ValueError("too short")
+
+    options = {"via": via, "max_failure_rate": 1}
+    cargo.configure(responder=lambda question: {"reason": "Paid for"})
+    await run(companies(3), output_schema=Loose, **options)
+    cargo.configure(responder=lambda question: Answer(error="Overloaded"))
+    for _ in range(2):
+        with contextlib.suppress(BatchError):
+            await run(companies(3), output_schema=Picky, retry_failed=True, **options)
+    result = await run(companies(3), output_schema=Loose, **options)
+
+    assert len(cargo.ledger()) == 9
+    assert [row["cargo_answer"] for row in result.rows()] == [{"reason": "Paid for"}] * 3

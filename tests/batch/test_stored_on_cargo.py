@@ -37,8 +37,12 @@ async def test_a_jobs_checkpoints_and_its_budget_are_read_whole(run, client, car
         ("ab" * 16, b"\xab" * 16),
         (f"pack {'ab' * 16}{'cd' * 8} salt", PackName(b"\xab" * 16, b"\xcd" * 8, "salt")),
         (
-            "chat scope settings generation t10+60",
-            LeaseName("chat", "scope", "settings", "generation", "t10+60"),
+            "chat scope settings generation ended",
+            LeaseName("chat", "scope", "settings", "generation", "ended"),
+        ),
+        (
+            "chat scope settings generation t10+60 way",
+            LeaseName("chat", "scope", "settings", "generation", "t10+60", "way"),
         ),
         ("run-0 uuid 1", BatchName("run-0", "uuid", "1")),
     ],

@@ -7,9 +7,10 @@ from cargo_prefect.batch.definition import Definition, PromptVersion
 from cargo_prefect.batch.intake import Row
 from cargo_prefect.batch.journal.links import link_name
 from cargo_prefect.batch.keys import keyer
+from cargo_prefect.batch.rows import AS_GIVEN, AsGiven
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import as_json, as_shown, standard_spelling
-from cargo_prefect.records.names import alike, cell_in
+from cargo_prefect.records.names import alike, cell_in, is_within
 from cargo_prefect.records.sheet_cells import Formatted
 
 
@@ -26,11 +27,22 @@ def earlier_prompts(definition: Definition, columns: list[str]) -> list["Earlier
 
 
 def name_of_cells(version: PromptVersion, row: Row) -> bytes:
-    """The name of the link from a row to what a prompt function made of it."""
-    read = [row.get(column) for column in version.columns]
+    """The name of the link from a row to its prompt, where that cannot be worked out again later.
+
+    That is so for a function, and for a template that shows an earlier step's answer through its model.
+    """
+    given = row.get(AS_GIVEN, {})
+    if version.template:
+        read = [_given_for(field, given) or cell_in(row, field) for field in version.columns]
+    else:
+        read = [given.get(column) or row.get(column) for column in version.columns]
     cells = [as_shown(standard_spelling(cell)) for cell in read]
     cells += (repr(cell.stored) for cell in read if isinstance(cell, Formatted) and cell.is_rounded)
     return link_name("cells", version.id, as_json(cells).encode("utf-8", "surrogatepass"))
+
+
+def _given_for(field: str, given: AsGiven) -> str | None:
+    return next((text for column, text in given.items() if is_within(field, column)), None)
 
 
 class EarlierPrompt:
@@ -70,14 +82,20 @@ class EarlierPrompt:
 
     def name(self, row: Row) -> tuple[bytes, bytes] | None:
         """The name that the row had under this prompt, and its key if that can be worked out."""
-        row = row | {old: cell_in(row, new) for old, new in self.renamed.items()}
         if self._template is None:
-            return (name := name_of_cells(self.version, row)), name
+            return (name := self.name_of_cells(row)), name
         try:
+            row = self._as_it_was(row)
             text = self._template.render(row)
         except InputError:
             return None
         return self._key_of(self._template.standardise(row, text)), self._key_of(text)
+
+    def name_of_cells(self, row: Row) -> bytes:
+        return name_of_cells(self.version, self._as_it_was(row))
+
+    def _as_it_was(self, row: Row) -> Row:
+        return row | {old: cell_in(row, new) for old, new in self.renamed.items()}
 
     def _today(self, column: str) -> str:
         return next((self.renamed[old] for old in alike(column, self.renamed)), column)

@@ -42,7 +42,8 @@ class Matches:
     """The keys of records in flight that rows will take over."""
     waiting: set[bytes] = field(default_factory=set)
     """The keys of those rows."""
-    function_changed: bool = False
+    rendering_changed: bool = False
+    """Whether the same cells make another prompt, as a function or an earlier step's model was edited."""
     formatted: int = 0
     """Prompts that have an answer only under other number formats, about which the user has not decided."""
     reuses_formats: bool = False
@@ -149,6 +150,7 @@ class _Matcher:
         self._earlier = earlier_prompts(definition, intake.columns)
         alike = (version.salt for version in definition.earlier if version.answers_like(self._current))
         self._other_salts = set(alike) - {self._current.salt}
+        self._links_cells = bool(prompt.function or intake.has_parsed_answers)
         self._open: set[bytes] = set()
         self._first_asked_as: dict[bytes, bytes] = {}
         self._asked_apart: set[bytes] = set()
@@ -158,7 +160,7 @@ class _Matcher:
     def match(self) -> Matches:
         intake = self._intake
         intake.use_salt(self._current.salt)
-        is_plain = not (self._prompt.function or self._earlier or self._other_salts)
+        is_plain = not (self._links_cells or self._earlier or self._other_salts)
         if not is_plain or intake.has_other_spellings or intake.has_sheet_cells or self._links.exist():
             self._open = self._job.open_keys()
             for keys, texts, rows in intake.pages():
@@ -192,12 +194,12 @@ class _Matcher:
             self._load(page, (same[at] for at in places))
         self._add_kept(page, dict(enumerate(names)), dict(enumerate(same)))
         page.new_links.update(self._formats.links_from_stored(rows, names))
-        if self._prompt.function:
+        if self._links_cells:
             cells = [name_of_cells(self._current, row) for row in rows]
             pairs = [*zip(cells, names, strict=True), *self._formats.stored_prompts(rows)]
             made = self._links.follow(name for name, _ in pairs)
             new = {(name, key) for name, key in pairs if key not in made[name]}
-            self._matches.function_changed |= any(made[name] for name, _ in new)
+            self._matches.rendering_changed |= any(made[name] for name, _ in new)
             page.new_links |= new
         return page
 
@@ -253,6 +255,13 @@ class _Matcher:
         }
         names = {at: name for at, (name, _) in pairs.items()}
         found = self._links.spread({at: set(pair) for at, pair in pairs.items()}, steps)
+        if earlier.version.template and self._intake.has_parsed_answers:
+            # The earlier step's model may have shown the same answer in another way then.
+            cells = {at: earlier.name_of_cells(page.rows[at]) for at in pairs}
+            asked = self._links.follow(cells.values())
+            noted = {at: asked[name] for at, name in cells.items() if asked[name]}
+            names |= {at: min(its_names) for at, its_names in noted.items()}
+            found |= self._links.spread(noted, steps)
         self._load(page, found.values())
         self._add_kept(page, names, found)
         if earlier.has_another_column:

@@ -21,6 +21,7 @@ from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Links
 from cargo_prefect.batch.names import Names
 from cargo_prefect.batch.options import BatchRequest, OnChange
+from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.scratch_agent import VARIANT_MARK
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.schema import OutputSchema
@@ -86,8 +87,8 @@ class Edits:
         before = await self._verify(stored or await self._first_definition(asking), asking, intake)
         definition = asking.revise(before)
         matches = await self._match(definition, intake)
-        if matches.function_changed:
-            definition = asking.revise(before, function_changed=True)
+        if renders_anew := matches.rendering_changed:
+            definition = asking.revise(before, rendering_changed=True)
             matches = await self._match(definition, intake)
         tried = {version.id for version in before.earlier if version.was_only_tried}
         await self._refuse_to_pay_again(definition, matches, intake, tried)
@@ -101,6 +102,8 @@ class Edits:
         definition = definition.changing(undecided, choice="ask_again")  # They stay as their trial left them.
         if not stored:
             await self._refuse_if_reuse_is_unrecorded()
+        else:
+            await self._refuse_if_last_run_is_unrecorded(definition, renders_anew and matches.unanswered > 0)
         is_reusing = asking.reuses_agent or self.request.on_prompt_change == "reuse"
         if is_reusing and stored and stored.current.shape != definition.current.shape:
             # Any that are invalid from now on are taken to have been made so by this.
@@ -131,6 +134,8 @@ class Edits:
                 self.job.add_answers(copies)
             for pairs in chain(review.matches.links, review.matches.reuse_links()):
                 self._links.add(pairs)
+            if not self.is_trial:
+                self._links.clear_unrecorded_ways()
             return True
 
         return await self.journal.do(store)
@@ -336,6 +341,24 @@ class Edits:
                 "on_prompt_change to 'ask_again' to pay for the rows that lack an answer to today's prompt."
             )
 
+    async def _refuse_if_last_run_is_unrecorded(self, definition: Definition, may_look_new: bool) -> None:
+        """Stop if answers that no checkpoint has were asked in a way that cannot be applied to rows now.
+
+        Args:
+            may_look_new: Whether old rows may be among the unanswered, although `way` is the same.
+        """
+        way = await self.journal.do(self._links.unrecorded_way)
+        if way is None or self.request.on_prompt_change == "ask_again":
+            return
+        # Only the links that the run made could lead to an earlier function's prompts.
+        known = {version.way for version in definition.earlier if version.template}
+        if way not in known | {definition.current.way} or may_look_new:
+            raise PromptChangedError(
+                f"Job {self.request.job!r} was last asked with another prompt or schema, and Cargo has no "
+                "checkpoint of that run, so its answers cannot be matched with rows. Nothing was spent. Run "
+                "the job once as it was then, or set on_prompt_change to 'ask_again' to pay for new ones."
+            )
+
     def _what_changed(self, versions: Collection[PromptVersion], current: PromptVersion) -> str:
         parts = []
         if current.template is None:
@@ -344,8 +367,11 @@ class Edits:
                 parts.append("its prompt function")
         elif any(old.template != current.template for old in versions):
             parts.append("its template")
-        if any(old.shape != current.shape for old in versions) or not parts:
+        if any(old.shape != current.shape for old in versions):
             parts.append("its output_schema")
+        if not parts:
+            is_chain = isinstance(self.request.records, BatchResult)
+            parts.append("how an earlier step's answers are shown" if is_chain else "its output_schema")
         return f"Job {self.request.job!r} has changed {' and '.join(parts)}"
 
 

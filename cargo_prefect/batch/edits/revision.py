@@ -39,7 +39,7 @@ class Asking:
     reuses_agent: bool
     """The agent has changed, and its old answers are to be kept."""
 
-    def revise(self, before: Definition, *, function_changed: bool = False) -> Definition:
+    def revise(self, before: Definition, *, rendering_changed: bool = False) -> Definition:
         old, wanted, earlier = before.current, self.version, before.earlier
         both_use_agents_schema = before.uses_agents_schema and self.uses_agents_schema
 
@@ -53,7 +53,7 @@ class Asking:
             old, earlier = resumed.model_copy(update={"was_matched": False}), (ended(old, resumed), *earlier)
         if both_use_agents_schema and old.generation == wanted.generation:
             old = old.model_copy(update={"shape": wanted.shape})  # That was a change of the agent.
-        if old.answers_like(wanted) and self._is_prompt_of(old) and not function_changed:
+        if old.answers_like(wanted) and self._is_prompt_of(old) and not rendering_changed:
             optional = tuple(sorted({*old.optional, *wanted.optional}))
             current = old.model_copy(update={"source": wanted.source, "optional": optional, "choice": "stop"})
         else:

@@ -309,8 +309,8 @@ class Exchange:
                 connection.execute(runs.insert().values(job=self._job.id, ended=True, **run))
                 continue
             changes = {name: run[name] for name in _RUN_TOTALS if run.get(name, 0) > getattr(old, name)}
-            if "batches" in run:
-                changes |= _with_both_batches(old._mapping, run)
+            if "batches" in run:  # It comes from a checkpoint.
+                changes |= _with_both_batches(old._mapping, run) | {"unrecorded_way": None}
             if "hidden" in run and not old.complete and old.journal != self._job.database.identity:
                 changes["hidden"] = run["hidden"]
             for name in ("lease", "salt", "reported_by", "complete"):

@@ -5,7 +5,7 @@ A link leads from a name to a key. Links are only ever added, so two journals' l
 | Name | Leads to |
 |---|---|
 | A prompt's key in standard spelling | Its keys as they were spelt |
-| A digest of a row's cells | The standard key of what a prompt function made of them |
+| A digest of a row's cells | The standard key of what a prompt function or a chain's template made of them |
 | A digest of a row's key and its prompt's version | The keys whose answers it reuses |
 | The same, with an earlier version that had another column | The row's name under that version |
 | A digest of an earlier prompt's name | The standard keys of the rows that took over its answer |
@@ -24,7 +24,7 @@ from cargo_prefect.batch.definition import Definition
 from cargo_prefect.batch.journal.bulk_insert import BulkInsert
 from cargo_prefect.batch.journal.database import KEYS, by_keys, reconnecting
 from cargo_prefect.batch.journal.job import Job
-from cargo_prefect.batch.journal.schema import links
+from cargo_prefect.batch.journal.schema import links, runs
 
 Link = tuple[bytes, bytes]
 T = TypeVar("T")
@@ -38,6 +38,7 @@ class Links:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._pairs = sa.select(links.c.name, links.c.key).where(links.c.job == job.id)
+        self._is_unrecorded = (runs.c.job == job.id) & runs.c.unrecorded_way.is_not(None)
 
     @reconnecting
     def definition(self) -> Definition | None:
@@ -62,6 +63,19 @@ class Links:
             if new != stored:
                 self._job.revise(connection)
             return True
+
+    @reconnecting
+    def unrecorded_way(self) -> str | None:
+        """How the newest run asked that has no checkpoint. That run has accounted for those before it."""
+        query = sa.select(runs.c.unrecorded_way).where(self._is_unrecorded)
+        with self._job.reading() as connection:
+            way: str | None = connection.scalar(query.order_by(runs.c.began_at.desc()).limit(1))
+        return way
+
+    @reconnecting
+    def clear_unrecorded_ways(self) -> None:
+        with self._job.locked() as (connection, _):
+            connection.execute(runs.update().where(self._is_unrecorded).values(unrecorded_way=None))
 
     @reconnecting
     def exist(self) -> bool:

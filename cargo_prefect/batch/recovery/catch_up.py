@@ -245,6 +245,7 @@ def _rows_of_runs(
             "salt": salts.get(run, lease.name.salt),
             "began_at": lease.chat.created_at.timestamp(),
             "seen_at": active_at.get(run, lease.chat.created_at.timestamp()),
+            "unrecorded_way": lease.name.way or None,
             "hidden": bool(lease.name.term and lease.name.term.is_hidden),
             # The first run to end after a killed one has reported its failures.
             "reported_by": lease.name.scope if reported and lease.order <= max(reported) else None,
