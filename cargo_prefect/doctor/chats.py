@@ -112,8 +112,8 @@ async def listed_at_once(sandbox: Sandbox) -> str:
     "A chat keeps its name once it has been answered.",
     "Loud at the first answer. `ask` returns it and restores the name, and that process opens no more chats "
     "with the agent. A bulk run warns and relies on its checkpoints; after a kill, a worker without its "
-    "journal stops, unless the job had yet to read its first answer. A heartbeat monitor deletes its chat "
-    "and halts.",
+    "journal, or on another machine, stops, unless the job had yet to read its first answer. A heartbeat "
+    "monitor deletes its chat and halts.",
     needs="answer",
 )
 async def names_stay(sandbox: Sandbox) -> str:

@@ -205,7 +205,9 @@ async def test_a_job_between_two_candidates_can_be_cancelled_but_not_forgotten(
         await forget_job(client, "eval")
     cargo.advance(2)
     await cancel_job(client, "eval")
-    cargo.advance(60)
+    while not run.done():
+        cargo.advance(60)
+        await asyncio.wait([run], timeout=1)
 
     with pytest.raises(EvaluationError, match="cancelled"):
         await run

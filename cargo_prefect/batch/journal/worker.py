@@ -289,9 +289,10 @@ class Worker:
         if run := connection.execute(sa.select(runs).where(its_run)).first():
             if not run.ended and (not punctual or is_alive(self.job.database, run, now)):
                 return {}
-            has_all = run.ended or self.job.watch.has_all_sends(connection, run)
-            if has_all is False or (has_all is None and run.lease):
-                raise TakenOverError("The journal may not have all that another of its runs has sent.")
+            if run.journal == self.job.database.identity and not (run.ended or run.complete):
+                has_all = self.job.watch.has_all_sends(connection, run)
+                if has_all is False or (has_all is None and run.lease):
+                    raise TakenOverError("The journal may not have all that another of its runs has sent.")
             last_send = self.job.end_run(connection, run, now)
         theirs = attempts.c.owner == owner
         self.job.delete_attempts(connection, theirs & _IS_CLAIMED)
