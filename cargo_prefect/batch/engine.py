@@ -22,6 +22,7 @@ from cargo_prefect.batch.options import Hooks, Progress, Via
 from cargo_prefect.batch.packing.packer import Packer
 from cargo_prefect.batch.recovery.catch_up import Recovery
 from cargo_prefect.batch.recovery.lease import Lease, LeaseLostError, renewal_seconds
+from cargo_prefect.batch.result import BatchResult
 from cargo_prefect.batch.routes.base import Delivery, Finding, Route, RouteContext
 from cargo_prefect.batch.routes.chat import ChatRoute
 from cargo_prefect.batch.routes.server import CHUNK_SIZE, ServerRoute
@@ -242,7 +243,9 @@ class Engine:
                 "so a cap cannot be kept. Nothing was sent. Leave out max_credits, max_job_credits and "
                 "budget, and set a limit with your provider."
             )
-        is_behind = await self._recovery.checkpoints.is_behind()
+        # After an edit, a function's or a chain's answers are found only if a checkpoint names their run.
+        needs_links = callable(context.request.prompt) or isinstance(context.request.records, BatchResult)
+        checkpoint_is_due = needs_links or await self._recovery.checkpoints.is_behind()
         lease.is_hidden = await self._journal.do(Exchange(self._worker.job).were_chats_hidden)
         await self._journal.do(partial(self._worker.note, lease="", hidden=lease.is_hidden))
         chat, is_cancelled = await asyncio.gather(lease.create(), self._cancellations.stops_job())
@@ -257,7 +260,7 @@ class Engine:
         lease.is_held = True
         if self._hold:
             self._spawn(self._hold.keep())
-        return self._spawn(self._keep_checkpointing(at_once=is_behind))
+        return self._spawn(self._keep_checkpointing(at_once=checkpoint_is_due))
 
     async def _why_stuck(self, limit: Limit | None) -> Stop | None:
         request = self._context.request

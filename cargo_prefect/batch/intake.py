@@ -50,7 +50,7 @@ class Intake:
     has_other_spellings: bool = False
     """Whether a template's prompt has a cell that is not in its standard spelling."""
     has_parsed_answers: bool = False
-    """Whether a row has an earlier step's answer that a model has parsed."""
+    """Whether a row has an earlier step's structured answer."""
 
     def pages(self) -> Iterator[tuple[list[bytes], list[str], list[Row]]]:
         for (keys, texts), rows in zip(self.prompts, self.rows, strict=True):

@@ -44,7 +44,7 @@ def join_answers(
     join = _Join(
         result, policy, corrections, scopes, answers.job.open_keys(), set(totals.tried), unjudged_before
     )
-    step, keeps_texts = rows.layout.steps[-1], bool(rows.schema and rows.schema.model)
+    step, keeps_texts = rows.layout.steps[-1], rows.schema is not None
     status_column, answer_column, error_column = step.status, step.answer, step.error
     credits_column, chat_column, correction_of = step.credits, step.chat, corrections.by_prompt.get
     replaced = step.clashes(intake.columns)

@@ -15,7 +15,7 @@ from cargo_prefect.records.cells import Row
 AS_GIVEN = "\0as given"
 """While a row is a step's input, this key holds its `AsGiven`. No user's function or output sees it."""
 AsGiven = dict[str, str]
-"""By column, the text that each earlier answer was parsed from. An edited model shows the same text anew."""
+"""By column, the text that each earlier answer was parsed from, which an edit of its schema leaves as it is."""
 
 
 @dataclass(repr=False)
@@ -28,7 +28,7 @@ class ResultRows:
     """The file or table that the chain began with, or else nothing."""
     pages: Spool[list[Row]] = field(default_factory=Spool)
     texts: Spool[list[str | None]] = field(default_factory=Spool)
-    """Where the schema is a model, each answer as the agent wrote it, if it did."""
+    """Where there is a schema, each answer as the agent wrote it, if it did."""
     as_given: Spool[list[AsGiven | None]] = field(default_factory=Spool)
     """For the earlier steps' answers, and for this step's if it was corrected."""
     is_from_excel: bool = False

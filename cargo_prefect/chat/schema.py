@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -113,6 +114,18 @@ class OutputSchema:
         """The answer, as the JSON value that goes into an output."""
         return self._read(text, dump=True)
 
+    def dump(self, answer: BaseModel, *, warnings: bool = True) -> Any:
+        """A model's instance as JSON. Its sets are sorted, as their order differs from process to process."""
+        written = answer.model_dump(mode="json", by_alias=True, warnings=warnings)
+        if self._has_sets:
+            with contextlib.suppress(TypeError):  # A set of models cannot be dumped as a set.
+                _sort_sets(answer.model_dump(by_alias=True, warnings=False), written)
+        return written
+
+    @cached_property
+    def _has_sets(self) -> bool:
+        return '"uniqueItems"' in json.dumps(self.written)
+
     def _read(self, text: str, *, dump: bool) -> Any:
         try:
             body = only_json_value(text, self._closed.json.get("properties", ()))
@@ -127,7 +140,7 @@ class OutputSchema:
                 self._validator.validate(restored)
                 return restored
             answer = self.model.model_validate_json(body if restored == value else to_json(restored))
-            return answer.model_dump(mode="json", by_alias=True) if dump else answer
+            return self.dump(answer) if dump else answer
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             problem = (
@@ -140,6 +153,17 @@ class OutputSchema:
         except Exception as error:  # A model's own validators and computed fields can raise anything.
             problem = f"made the model raise {type(error).__name__}"
         raise InvalidAnswerError(f"The answer {problem}.", text=text)
+
+
+def _sort_sets(value: Any, written: Any) -> None:
+    """Sort the lists in `written` that are sets in `value`."""
+    if isinstance(value, set | frozenset) and isinstance(written, list):
+        written.sort(key=lambda item: (item, "") if isinstance(item, int | float) else (0, json.dumps(item)))
+    elif isinstance(value, dict) and isinstance(written, dict):
+        _sort_sets(list(value.values()), list(written.values()))
+    elif isinstance(value, list | tuple) and isinstance(written, list):
+        for pair in zip(value, written, strict=False):
+            _sort_sets(*pair)
 
 
 def _fetch_nothing(uri: str) -> Any:

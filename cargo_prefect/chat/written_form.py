@@ -49,7 +49,7 @@ class WrittenForm:
             return value
         if not self.fields:
             return self._schema.parse_to_json(json.dumps(value))
-        return (_dump(self.instance(value, answered)) or value) | self._given(value)
+        return (self._dump(self.instance(value, answered)) or value) | self._given(value)
 
     def instance(self, value: Any, answered: str | None) -> Any:
         """The model's instance that is written as `value`. It may raise InvalidAnswerError.
@@ -63,13 +63,13 @@ class WrittenForm:
         edits, said, unedited = self._given(value), {}, self._schema.model.model_construct()
         if answered is not None:
             said, unedited = self._json_in(answered), self._schema.parse(answered)
-            before = _dump(unedited)
+            before = self._dump(unedited)
             cleared = self._as_asked(dict.fromkeys(self.fields.keys() - edits))
             said = {name: part for name, part in said.items() if name not in cleared}
             edits = {name: part for name, part in edits.items() if before.get(name) != part}
         try:
             validated = self._schema.parse(json.dumps(said | self._as_asked(edits)))
-            if (written := _dump(validated)) == written | edits:
+            if (written := self._dump(validated)) == written | edits:
                 return validated
         except InvalidAnswerError:
             if self._reads_what_it_writes:
@@ -98,6 +98,13 @@ class WrittenForm:
             text = json.dumps(self._json_in(text) | self._as_asked(fields))
         return text, self._schema.parse_to_json(text)
 
+    def _dump(self, instance: BaseModel) -> Any:
+        """An instance as it is written. Empty if a computed field fails, for want of one never written."""
+        try:
+            return self._schema.dump(instance, warnings=False)
+        except Exception:
+            return {}
+
     def _json_in(self, text: str) -> Any:
         return from_json(only_json_value(text, self._schema.json.get("properties", ())))
 
@@ -115,14 +122,6 @@ def _input_names(field: FieldInfo) -> list[Any]:
         for each in (alias.choices if isinstance(alias, AliasChoices) else [alias])
         if isinstance(each, str)
     ]
-
-
-def _dump(instance: BaseModel) -> JSON:
-    """An instance as it is written. Empty if a computed field fails, for want of one never written."""
-    try:
-        return instance.model_dump(mode="json", by_alias=True, warnings=False)
-    except Exception:
-        return {}
 
 
 def _typed(field: FieldInfo, value: Any) -> Any:

@@ -323,3 +323,43 @@ async def test_a_step_that_shows_only_unchanged_fields_ignores_an_edit_of_the_ea
         sent.append((await night(fit, prompt="Write: {fit_answer.why}", job="opener")).sent)
 
     assert sent == [3, 0]
+
+
+@pytest.mark.parametrize("change", ["prefix", "confirmed", "dict to model"])
+async def test_an_edited_function_finds_its_rows_when_the_earlier_answer_has_the_same_value(
+    run, cargo, change
+):
+    class Plain(BaseModel):
+        tier: str
+
+    def before(row):
+        return f"Write to {row['Company']}: {row['fit_answer']['tier']}"
+
+    def after(row):
+        return f"Mail {row['Company']}: {row[prefix + 'answer']['tier']}"
+
+    cargo.configure(responder=lambda question: {"tier": "A"} if question.schema else None)
+    schema = Plain.model_json_schema() if change == "dict to model" else Plain
+    await run(
+        await run(companies(3), output_schema=schema, column_prefix="fit_"), prompt=before, job="opener"
+    )
+    prefix = "score_" if change == "prefix" else "fit_"
+    confirmed = [row | {"fit_answer.tier": "A"} for row in companies(3)] if change == "confirmed" else None
+    fit = await run(companies(3), output_schema=Plain, column_prefix=prefix, corrections=confirmed)
+    await run(fit, prompt=after, job="opener", on_prompt_change="reuse")
+
+    assert len(cargo.ledger()) == 6
+
+
+async def test_a_schema_that_becomes_a_model_with_a_default_is_an_edit_of_the_next_step(run, cargo):
+    cargo.configure(
+        responder=lambda question: {"tier": "A", "reason": question.prompt} if question.schema else None
+    )
+    for schema in (
+        {"type": "object", "properties": {"tier": {"type": "string"}, "reason": {"type": "string"}}},
+        Fit,
+    ):
+        fit = await run(companies(3), output_schema=schema, column_prefix="fit_", on_prompt_change="reuse")
+        await run(fit, prompt="Write: {fit_answer}", job="opener", on_prompt_change="reuse")
+
+    assert len(cargo.ledger()) == 6

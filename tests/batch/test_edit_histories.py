@@ -308,9 +308,10 @@ async def test_an_edit_after_a_night_with_no_checkpoint_stops_until_that_night_i
     await run(companies(8), prompt=second, journal=tmp_path / "2.db", **REUSE)
     cargo.clear_faults()
     cargo.advance(1000)
+    await run(companies(8), prompt=third, journal=tmp_path / "trial.db", limit=1, **ASK_AGAIN)
     with pytest.raises(PromptChangedError, match="no checkpoint of that run"):
         await run(companies(8), prompt=third, journal=tmp_path / "3.db", **REUSE)
     await run(companies(8), prompt=second, journal=tmp_path / "4.db", **REUSE)
     result = await run(companies(9), prompt=third, journal=tmp_path / "3.db", **REUSE)
 
-    assert (result.sent, len(cargo.ledger())) == (1, 9)
+    assert (result.sent, len(cargo.ledger())) == (1, 10)

@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from cargo_prefect.agents import AgentSpec, apply_agent
 from cargo_prefect.api.errors import BatchError
 from cargo_prefect.batch.jobs import forget_job, show_job
 from cargo_prefect.batch.journal.worker import Worker
@@ -372,3 +373,43 @@ async def test_records_that_another_worker_collected_and_retried_are_not_counted
 
     assert (result.counts["success"], result.credits) == (3, 0)
     assert result.job_credits == pytest.approx(cargo.spent())
+
+
+async def test_a_killed_run_does_not_stop_an_edit_of_the_agents_own_schema(
+    run, worker, client, cargo, tmp_path
+):
+    await apply_agent(client, AgentSpec(name="Scorer", output_schema=SCHEMA))
+    await run(companies(3), journal=tmp_path / "first.db")
+    cargo.configure(latency=0.3)
+    cargo.inject(Fault("status", UPLOAD, status=503, times=None))
+    process = worker(20, "--concurrency", 2)
+    await until(lambda: len(cargo.ledger()) >= 5)
+    process.kill()
+    cargo.clear_faults()
+    cargo.configure(latency=0)
+    cargo.advance(100)
+    wider = SCHEMA | {"properties": SCHEMA["properties"] | {"remark": {"type": "string"}}}
+    await apply_agent(client, AgentSpec(name="Scorer", output_schema=wider))
+    await run(companies(20), journal=tmp_path / "b.db", on_agent_change="reuse")
+
+    assert billed(cargo) == once_each(prompts(20))
+
+
+async def test_a_run_of_a_function_is_in_a_checkpoint_from_its_start(run, stopped, client, cargo, tmp_path):
+    def prompt(row):
+        return f"Score {row['Company']}"
+
+    await stopped(companies(9), prompt=prompt, max_credits=0.01, journal=tmp_path / "a.db")
+    cargo.configure(latency=30)
+    cargo.clear_requests()
+    resumed = asyncio.create_task(run(companies(9), prompt=prompt, journal=tmp_path / "b.db"))
+    await until(lambda: cargo.requests(UPLOAD) and cargo.requests(SPEND["chat"]), 20)
+    cargo.inject(Fault("status", UPLOAD, status=403, times=None))
+    await interrupt(resumed)
+    cargo.clear_faults()
+    cargo.configure(latency=0)
+    cargo.advance(100)
+    options = {"on_prompt_change": "reuse", "journal": tmp_path / "c.db"}
+    await run(companies(9), prompt=lambda row: f"Rate {row['Company']}", **options)
+
+    assert len(cargo.ledger()) == 9

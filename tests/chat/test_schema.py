@@ -227,3 +227,22 @@ def test_fields_are_those_that_an_answer_is_written_with():
 def test_an_answer_that_a_computed_field_chokes_on_is_invalid():
     with pytest.raises(InvalidAnswerError, match="made the model raise"):
         OutputSchema(Ratio).parse_to_json('{"parts": 0}')
+
+
+def test_a_set_is_written_in_one_order_and_a_list_in_its_own():
+    class Part(BaseModel):
+        sizes: frozenset[int]
+
+    class Tagged(BaseModel):
+        tags: set[str]
+        steps: list[str]
+        parts: list[Part]
+
+    letters = list("qwertyuiop")
+    text = json.dumps({"tags": letters, "steps": letters, "parts": [{"sizes": [1024, 9, 10]}]})
+
+    assert OutputSchema(Tagged).parse_to_json(text) == {
+        "tags": sorted(letters),
+        "steps": letters,
+        "parts": [{"sizes": [9, 10, 1024]}],
+    }

@@ -1,13 +1,14 @@
 """A job's earlier prompts, applied to today's rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch.definition import Definition, PromptVersion
 from cargo_prefect.batch.intake import Row
 from cargo_prefect.batch.journal.links import link_name
 from cargo_prefect.batch.keys import keyer
-from cargo_prefect.batch.rows import AS_GIVEN, AsGiven
+from cargo_prefect.batch.rows import AS_GIVEN
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import as_json, as_shown, standard_spelling
 from cargo_prefect.records.names import alike, cell_in, is_within
@@ -27,22 +28,29 @@ def earlier_prompts(definition: Definition, columns: list[str]) -> list["Earlier
 
 
 def name_of_cells(version: PromptVersion, row: Row) -> bytes:
-    """The name of the link from a row to its prompt, where that cannot be worked out again later.
+    """The name of the link from a row to what a prompt function made of it."""
+    return _name("cells", version, [row.get(column) for column in version.columns])
 
-    That is so for a function, and for a template that shows an earlier step's answer through its model.
+
+def name_as_given(version: PromptVersion, row: Row, columns: Sequence[str] | None = None) -> bytes:
+    """The name of the link from a chain's row to its prompt. An edit of an earlier step's model keeps it.
+
+    Args:
+        columns: Today's names of the version's columns, if they have others.
     """
-    given = row.get(AS_GIVEN, {})
-    if version.template:
-        read = [_given_for(field, given) or cell_in(row, field) for field in version.columns]
-    else:
-        read = [given.get(column) or row.get(column) for column in version.columns]
+    given = row.get(AS_GIVEN, {}).items()
+    read = [
+        next((text for answer, text in given if is_within(column, answer)), None)
+        or (cell_in(row, column) if version.template else row.get(column))
+        for column in columns or version.columns
+    ]
+    return _name("as given", version, read)
+
+
+def _name(kind: str, version: PromptVersion, read: list[Any]) -> bytes:
     cells = [as_shown(standard_spelling(cell)) for cell in read]
     cells += (repr(cell.stored) for cell in read if isinstance(cell, Formatted) and cell.is_rounded)
-    return link_name("cells", version.id, as_json(cells).encode("utf-8", "surrogatepass"))
-
-
-def _given_for(field: str, given: AsGiven) -> str | None:
-    return next((text for column, text in given.items() if is_within(field, column)), None)
+    return link_name(kind, version.id, as_json(cells).encode("utf-8", "surrogatepass"))
 
 
 class EarlierPrompt:
@@ -67,7 +75,8 @@ class EarlierPrompt:
             if alike(self._today(new), present):
                 self.renamed[old] = self._today(new)
         self.can_be_matched = all(column in self.renamed for column in self.lost_columns)
-        today = version.model_copy(update={"columns": tuple(map(self._today, version.columns))})
+        self._todays_columns = tuple(map(self._today, version.columns))
+        today = version.model_copy(update={"columns": self._todays_columns})
         self.lacks_a_column = bool(current.columns_not_in(today.columns))
         self.has_another_column = bool(today.columns_not_in(current.columns))
         self.was_only_widened = bool(
@@ -82,20 +91,17 @@ class EarlierPrompt:
 
     def name(self, row: Row) -> tuple[bytes, bytes] | None:
         """The name that the row had under this prompt, and its key if that can be worked out."""
+        row = row | {old: cell_in(row, new) for old, new in self.renamed.items()}
         if self._template is None:
-            return (name := self.name_of_cells(row)), name
+            return (name := name_of_cells(self.version, row)), name
         try:
-            row = self._as_it_was(row)
             text = self._template.render(row)
         except InputError:
             return None
         return self._key_of(self._template.standardise(row, text)), self._key_of(text)
 
-    def name_of_cells(self, row: Row) -> bytes:
-        return name_of_cells(self.version, self._as_it_was(row))
-
-    def _as_it_was(self, row: Row) -> Row:
-        return row | {old: cell_in(row, new) for old, new in self.renamed.items()}
+    def name_as_given(self, row: Row) -> bytes:
+        return name_as_given(self.version, row, self._todays_columns)
 
     def _today(self, column: str) -> str:
         return next((self.renamed[old] for old in alike(column, self.renamed)), column)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cargo_prefect.batch.answers import Answer, Policy
 from cargo_prefect.batch.definition import Definition, PromptVersion
-from cargo_prefect.batch.edits.earlier import EarlierPrompt, earlier_prompts, name_of_cells
+from cargo_prefect.batch.edits.earlier import EarlierPrompt, earlier_prompts, name_as_given, name_of_cells
 from cargo_prefect.batch.edits.formats import Changes, FormatChanges
 from cargo_prefect.batch.intake import Intake, Row
 from cargo_prefect.batch.journal.job import Job
@@ -150,7 +150,6 @@ class _Matcher:
         self._earlier = earlier_prompts(definition, intake.columns)
         alike = (version.salt for version in definition.earlier if version.answers_like(self._current))
         self._other_salts = set(alike) - {self._current.salt}
-        self._links_cells = bool(prompt.function or intake.has_parsed_answers)
         self._open: set[bytes] = set()
         self._first_asked_as: dict[bytes, bytes] = {}
         self._asked_apart: set[bytes] = set()
@@ -160,7 +159,9 @@ class _Matcher:
     def match(self) -> Matches:
         intake = self._intake
         intake.use_salt(self._current.salt)
-        is_plain = not (self._links_cells or self._earlier or self._other_salts)
+        is_plain = not (
+            self._prompt.function or intake.has_parsed_answers or self._earlier or self._other_salts
+        )
         if not is_plain or intake.has_other_spellings or intake.has_sheet_cells or self._links.exist():
             self._open = self._job.open_keys()
             for keys, texts, rows in intake.pages():
@@ -194,14 +195,20 @@ class _Matcher:
             self._load(page, (same[at] for at in places))
         self._add_kept(page, dict(enumerate(names)), dict(enumerate(same)))
         page.new_links.update(self._formats.links_from_stored(rows, names))
-        if self._links_cells:
-            cells = [name_of_cells(self._current, row) for row in rows]
-            pairs = [*zip(cells, names, strict=True), *self._formats.stored_prompts(rows)]
-            made = self._links.follow(name for name, _ in pairs)
-            new = {(name, key) for name, key in pairs if key not in made[name]}
-            self._matches.rendering_changed |= any(made[name] for name, _ in new)
-            page.new_links |= new
+        pairs = list(self._links_from_cells(rows, names))
+        made = self._links.follow(name for name, _ in pairs) if pairs else {}
+        new = {(name, key) for name, key in pairs if key not in made[name]}
+        self._matches.rendering_changed |= any(made[name] for name, _ in new)
+        page.new_links |= new
         return page
+
+    def _links_from_cells(self, rows: list[Row], names: list[bytes]) -> Iterator[Link]:
+        """Links to the prompts that could not be worked out again from the rows after an edit."""
+        if self._prompt.function:
+            yield from zip((name_of_cells(self._current, row) for row in rows), names, strict=True)
+            yield from self._formats.stored_prompts(rows)
+        if self._intake.has_parsed_answers:
+            yield from zip((name_as_given(self._current, row) for row in rows), names, strict=True)
 
     def _add_kept(self, page: _Page, names: dict[int, bytes], found: Mapping[int, set[bytes]]) -> None:
         """To keys that have no answer, add those whose answers were kept when a number format changed."""
@@ -255,9 +262,10 @@ class _Matcher:
         }
         names = {at: name for at, (name, _) in pairs.items()}
         found = self._links.spread({at: set(pair) for at, pair in pairs.items()}, steps)
-        if earlier.version.template and self._intake.has_parsed_answers:
-            # The earlier step's model may have shown the same answer in another way then.
-            cells = {at: earlier.name_of_cells(page.rows[at]) for at in pairs}
+        if self._intake.has_parsed_answers:
+            # An earlier step's model may have shown the same answer in another way then.
+            unsure = (at for at in pairs if earlier.version.template or found[at] == {names[at]})
+            cells = {at: earlier.name_as_given(page.rows[at]) for at in unsure}
             asked = self._links.follow(cells.values())
             noted = {at: asked[name] for at, name in cells.items() if asked[name]}
             names |= {at: min(its_names) for at, its_names in noted.items()}

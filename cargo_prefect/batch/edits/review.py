@@ -103,7 +103,9 @@ class Edits:
         if not stored:
             await self._refuse_if_reuse_is_unrecorded()
         else:
-            await self._refuse_if_last_run_is_unrecorded(definition, renders_anew and matches.unanswered > 0)
+            await self._refuse_if_last_run_is_unrecorded(
+                stored, definition, renders_anew and matches.unanswered > 0
+            )
         is_reusing = asking.reuses_agent or self.request.on_prompt_change == "reuse"
         if is_reusing and stored and stored.current.shape != definition.current.shape:
             # Any that are invalid from now on are taken to have been made so by this.
@@ -341,7 +343,9 @@ class Edits:
                 "on_prompt_change to 'ask_again' to pay for the rows that lack an answer to today's prompt."
             )
 
-    async def _refuse_if_last_run_is_unrecorded(self, definition: Definition, may_look_new: bool) -> None:
+    async def _refuse_if_last_run_is_unrecorded(
+        self, stored: Definition, definition: Definition, may_look_new: bool
+    ) -> None:
         """Stop if answers that no checkpoint has were asked in a way that cannot be applied to rows now.
 
         Args:
@@ -351,7 +355,7 @@ class Edits:
         if way is None or self.request.on_prompt_change == "ask_again":
             return
         # Only the links that the run made could lead to an earlier function's prompts.
-        known = {version.way for version in definition.earlier if version.template}
+        known = {version.way for version in (stored.current, *definition.earlier) if version.template}
         if way not in known | {definition.current.way} or may_look_new:
             raise PromptChangedError(
                 f"Job {self.request.job!r} was last asked with another prompt or schema, and Cargo has no "

@@ -21,6 +21,7 @@ _SLICE = 5000
 _SLICE_BYTES = 2_000_000
 _RUN_FACTS = ("id", "scope", "via", "agent", "release", "salt", "seen_at", "began_at", "lease")
 _RUN_TOTALS = ("spent", "priced", "unpriced", "dearest")
+_RUN_NOTES = ("batches", "reported_by", "hidden", "unrecorded_way")
 
 
 @dataclass
@@ -155,11 +156,13 @@ class Exchange:
             self._job.advance(connection, snapshot.read_through)
             self._merge_runs(connection, snapshot.runs)
             insert_findings(self._job, connection, snapshot.audits, 0)
-            complete = attempts.c.sender.in_([run["id"] for run in snapshot.runs if run["complete"]])
+            over = [run for run in snapshot.runs if run["complete"]]
+            complete = attempts.c.sender.in_([run["id"] for run in over])
             self._job.delete_attempts(connection, complete & (attempts.c.owner == "") & ~attempts.c.is_booked)
             # Another journal has collected what this one's runs left open, and its totals include that.
+            collected = attempts.c.sender.in_([run["id"] for run in over if not run["hidden"]])
             connection.execute(
-                attempts.update().where(attempts.c.job == self._job.id, complete).values(is_booked=True)
+                attempts.update().where(attempts.c.job == self._job.id, collected).values(is_booked=True)
             )
 
     @reconnecting
@@ -281,10 +284,7 @@ class Exchange:
         has_open = set(connection.scalars(sa.select(attempts.c.sender).where(attempts.c.job == self._job.id)))
         wanted = (runs.c.revision > since) | ~runs.c.complete | runs.c.id.in_(has_open)
         exported = [
-            {
-                name: getattr(run, name)
-                for name in (*_RUN_FACTS, *_RUN_TOTALS, "batches", "reported_by", "hidden")
-            }
+            {name: getattr(run, name) for name in (*_RUN_FACTS, *_RUN_TOTALS, *_RUN_NOTES)}
             | {"complete": run.complete and run.id not in has_open}
             for run in connection.execute(sa.select(runs).where(self._its_runs, wanted))
             if _may_have_sent(run)
@@ -310,7 +310,8 @@ class Exchange:
                 continue
             changes = {name: run[name] for name in _RUN_TOTALS if run.get(name, 0) > getattr(old, name)}
             if "batches" in run:  # It comes from a checkpoint.
-                changes |= _with_both_batches(old._mapping, run) | {"unrecorded_way": None}
+                changes |= _with_both_batches(old._mapping, run)
+                changes["unrecorded_way"] = run.get("unrecorded_way") and old.unrecorded_way
             if "hidden" in run and not old.complete and old.journal != self._job.database.identity:
                 changes["hidden"] = run["hidden"]
             for name in ("lease", "salt", "reported_by", "complete"):

@@ -5,7 +5,8 @@ A link leads from a name to a key. Links are only ever added, so two journals' l
 | Name | Leads to |
 |---|---|
 | A prompt's key in standard spelling | Its keys as they were spelt |
-| A digest of a row's cells | The standard key of what a prompt function or a chain's template made of them |
+| A digest of a row's cells | The standard key of what a prompt function made of them |
+| The same in a chain, with earlier answers as the agent gave them | The standard key of the row's prompt |
 | A digest of a row's key and its prompt's version | The keys whose answers it reuses |
 | The same, with an earlier version that had another column | The row's name under that version |
 | A digest of an earlier prompt's name | The standard keys of the rows that took over its answer |
@@ -75,7 +76,9 @@ class Links:
     @reconnecting
     def clear_unrecorded_ways(self) -> None:
         with self._job.locked() as (connection, _):
-            connection.execute(runs.update().where(self._is_unrecorded).values(unrecorded_way=None))
+            if connection.execute(sa.select(runs.c.id).where(self._is_unrecorded)).first():
+                cleared = {"unrecorded_way": None, "revision": self._job.revise(connection)}
+                connection.execute(runs.update().where(self._is_unrecorded).values(cleared))
 
     @reconnecting
     def exist(self) -> bool:

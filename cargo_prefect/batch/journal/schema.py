@@ -82,7 +82,7 @@ runs = _table(
     Column("began_at", Double),  # On Cargo's clock.
     Column("lease", Text),  # The uuid of its lease's chat.
     Column("reported_by", Text),  # The scope that has judged its failures: its own, unless it was killed.
-    # How it asked, while nothing but its lease has told this journal of it.
+    # How it asked, if it left no checkpoint and no later run has accounted for that.
     Column("unrecorded_way", Text),
     _flag("hidden"),  # Cargo hides its answered chats from other workers.
     _revision(),
