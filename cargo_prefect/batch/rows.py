@@ -15,7 +15,7 @@ from cargo_prefect.records.cells import Row
 AS_GIVEN = "\0as given"
 """While a row is a step's input, this key holds its `AsGiven`. No user's function or output sees it."""
 AsGiven = dict[str, str]
-"""By column, the text that each earlier answer was parsed from, which an edit of its schema leaves as it is."""
+"""By column, the text that each earlier answer was parsed from, which no edit of a schema changes."""
 
 
 @dataclass(repr=False)
