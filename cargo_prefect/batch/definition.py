@@ -41,6 +41,8 @@ class PromptVersion(BaseModel, frozen=True):
     """None for a function."""
     source: str | None = None
     """A digest of a function's own code, which need not change when its prompts do."""
+    upstream: str | None = None
+    """In a chain, a digest of the earlier steps' schemas, which likewise may or may not change a prompt."""
     columns: tuple[str, ...]
     """What the prompt depends on."""
     optional: tuple[str, ...] = ()

@@ -49,8 +49,8 @@ class Intake:
     """Whether a cell has a number format, or was added for a link."""
     has_other_spellings: bool = False
     """Whether a template's prompt has a cell that is not in its standard spelling."""
-    has_parsed_answers: bool = False
-    """Whether a row has an earlier step's structured answer."""
+    has_earlier_answers: bool = False
+    """Whether a row has an earlier step's answer."""
 
     def pages(self) -> Iterator[tuple[list[bytes], list[str], list[Row]]]:
         for (keys, texts), rows in zip(self.prompts, self.rows, strict=True):
@@ -112,7 +112,7 @@ def read_input(
             for row, text in zip(rows, texts, strict=True):
                 function.study(row, text)
                 prompt.check_cells(row)
-                if len(row) < len(intake.columns):
+                if len(row) - (AS_GIVEN in row) < len(intake.columns):
                     intake.sparse_columns.update(intake.columns - row.keys())
     return intake
 
@@ -142,7 +142,7 @@ def _read_pages(
             except InputError as error:
                 raise InputError(f"At {source.describe(where)}: {error}") from error.__cause__
             if as_given and (given := next(as_given)):
-                row[AS_GIVEN], intake.has_parsed_answers = given, True
+                row[AS_GIVEN], intake.has_earlier_answers = given, True
             size += size_of(row.values())
             if size + characters > PAGE_BYTES or len(rows) + len(skipped) == _PAGE_ROWS:
                 break

@@ -53,8 +53,8 @@ class Step:
         self.prefix, self.reads, self.corrections = prefix, reads, corrections
         has_corrections = corrections is not None
         self.status, self.answer, self.error = (prefix + name for name in ("status", "answer", "error"))
-        self._schema = schema or _TEXT
-        self.fields = {name: f"{self.answer}.{name}" for name in self._schema.get("properties", ())}
+        self.schema = schema or _TEXT
+        self.fields = {name: f"{self.answer}.{name}" for name in self.schema.get("properties", ())}
         self.credits, self.chat = f"{prefix}credits", f"{prefix}chat"
         self.corrected = f"{prefix}corrected" if has_corrections else None
         self.details = {name: prefix + name for name in details}
@@ -68,12 +68,12 @@ class Step:
         """The columns that it writes to where the chain's input comes from."""
 
     def columns(self, *, nested: bool) -> list[Column]:
-        kinds = self._schema.get("properties", {})
+        kinds = self.schema.get("properties", {})
         fields = (
             [] if nested else [Column(column, kinds.get(name, {})) for name, column in self.fields.items()]
         )
         status = Column(self.status, _TEXT | {"enum": list(get_args(Status))})
-        return [status, Column(self.answer, self._schema), *fields, *map(Column._make, self._last.items())]
+        return [status, Column(self.answer, self.schema), *fields, *map(Column._make, self._last.items())]
 
     def note_fields(self, answer: Mapping[str, Any]) -> None:
         """Add a column for each of an answer's keys that the schema does not name."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any
 
 from cargo_prefect.batch.layout import Layout, Status
@@ -93,9 +93,9 @@ class EarlierRows:
 
     def as_given(self) -> Iterator[AsGiven]:
         """Each row's, in order."""
-        column = self._rows.layout.steps[-1].answer
-        texts = chain(chain.from_iterable(self._rows.texts), repeat(None))
-        for known, text in zip(chain.from_iterable(self._rows.as_given), texts, strict=False):
+        rows, column = self._rows, self._rows.layout.steps[-1].answer
+        texts = chain.from_iterable(rows.texts) if rows.schema else (row[column] for row in rows.having())
+        for known, text in zip(chain.from_iterable(rows.as_given), texts, strict=True):
             yield ({column: text} if text else {}) | (known or {})
 
     def describe(self, where: int) -> str:

@@ -17,6 +17,7 @@ from cargo_prefect.api.errors import InputError, InvalidAnswerError
 from cargo_prefect.chat.closed_schema import ClosedSchema, reopened, unwrapped, without_titles
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.json_text import only_json_value
+from cargo_prefect.chat.sets import sort_sets
 
 AnswerT = TypeVar("AnswerT", bound=BaseModel, default=Any)
 """The user's model of an answer."""
@@ -115,11 +116,10 @@ class OutputSchema:
         return self._read(text, dump=True)
 
     def dump(self, answer: BaseModel, *, warnings: bool = True) -> Any:
-        """A model's instance as JSON. Its sets are sorted, as their order differs from process to process."""
+        """A model's instance as JSON, with its sets sorted."""
         written = answer.model_dump(mode="json", by_alias=True, warnings=warnings)
         if self._has_sets:
-            with contextlib.suppress(TypeError):  # A set of models cannot be dumped as a set.
-                _sort_sets(answer.model_dump(by_alias=True, warnings=False), written)
+            sort_sets(answer, written)
         return written
 
     @cached_property
@@ -153,17 +153,6 @@ class OutputSchema:
         except Exception as error:  # A model's own validators and computed fields can raise anything.
             problem = f"made the model raise {type(error).__name__}"
         raise InvalidAnswerError(f"The answer {problem}.", text=text)
-
-
-def _sort_sets(value: Any, written: Any) -> None:
-    """Sort the lists in `written` that are sets in `value`."""
-    if isinstance(value, set | frozenset) and isinstance(written, list):
-        written.sort(key=lambda item: (item, "") if isinstance(item, int | float) else (0, json.dumps(item)))
-    elif isinstance(value, dict) and isinstance(written, dict):
-        _sort_sets(list(value.values()), list(written.values()))
-    elif isinstance(value, list | tuple) and isinstance(written, list):
-        for pair in zip(value, written, strict=False):
-            _sort_sets(*pair)
 
 
 def _fetch_nothing(uri: str) -> Any:

@@ -17,6 +17,7 @@ from cargo_prefect.api.errors import InvalidAnswerError
 from cargo_prefect.chat.closed_schema import without_titles
 from cargo_prefect.chat.json_text import only_json_value
 from cargo_prefect.chat.schema import OutputSchema, breaks
+from cargo_prefect.chat.sets import in_set_order
 
 
 class WrittenForm:
@@ -69,7 +70,8 @@ class WrittenForm:
             edits = {name: part for name, part in edits.items() if before.get(name) != part}
         try:
             validated = self._schema.parse(json.dumps(said | self._as_asked(edits)))
-            if (written := self._dump(validated)) == written | edits:
+            written = self._dump(validated)
+            if all(self._is_written(name, part, written) for name, part in edits.items()):
                 return validated
         except InvalidAnswerError:
             if self._reads_what_it_writes:
@@ -104,6 +106,13 @@ class WrittenForm:
             return self._schema.dump(instance, warnings=False)
         except Exception:
             return {}
+
+    def _is_written(self, name: str, edit: Any, written: JSON) -> bool:
+        """Whether a field is written as it was edited. A set's order does not count."""
+        is_set = any(kind.get("uniqueItems") for kind in self.fields[name].get("anyOf", [self.fields[name]]))
+        if is_set and isinstance(edit, list) and isinstance(written.get(name), list):
+            return in_set_order(edit) == in_set_order(written[name])
+        return name in written and bool(written[name] == edit)
 
     def _json_in(self, text: str) -> Any:
         return from_json(only_json_value(text, self._schema.json.get("properties", ())))

@@ -4,10 +4,11 @@ import contextlib
 import json
 import pickle
 import sqlite3
+from functools import partial
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter, field_serializer
 
 from cargo_prefect import BatchResult, InputError, Query, Table
 from cargo_prefect.api.errors import PromptChangedError
@@ -363,3 +364,53 @@ async def test_a_schema_that_becomes_a_model_with_a_default_is_an_edit_of_the_ne
         await run(fit, prompt="Write: {fit_answer}", job="opener", on_prompt_change="reuse")
 
     assert len(cargo.ledger()) == 6
+
+
+class Score(BaseModel):
+    score: int
+
+
+class Percent(Score):
+    @field_serializer("score")
+    def times_ten(self, score):
+        return score * 10
+
+
+def scores(question):
+    """Company 0 scores 1, and every other 10. A later step's answer is its prompt."""
+    if question.prompt.startswith("Score"):
+        return json.dumps({"score": 1 if question.prompt.endswith(" 0") else 10}, indent=1)
+    return question.prompt
+
+
+async def test_a_row_whose_earlier_answer_is_rescaled_does_not_take_anothers_answer(run, cargo):
+    cargo.configure(responder=scores)
+    for schema, scale in ((Score, 10), (Percent, 100)):
+        fit = await run(companies(2), output_schema=schema, column_prefix="fit_", on_prompt_change="reuse")
+        advise = partial(lambda scale, row: f"{row['fit_answer']['score']} of {scale}", scale)
+        result = await run(fit, prompt=advise, job="advice", on_prompt_change="reuse")
+
+        assert [row["cargo_answer"] for row in result.rows()] == ["1 of 10", "10 of 10"]
+
+
+@pytest.mark.parametrize("before", ["no schema", "confirmed", "other rows"])
+async def test_one_reuse_covers_an_earlier_steps_new_model(run, cargo, before):
+    async def chain(rows, schema, choice, **first):
+        fit = await run(rows, output_schema=schema, column_prefix="fit_", on_prompt_change=choice, **first)
+        return await run(fit, prompt="{Company}: {fit_answer}", job="advice", on_prompt_change=choice)
+
+    cargo.configure(responder=scores)
+    confirmed = [{"Company": "Company 1", "fit_answer.score": 10}] if before == "confirmed" else None
+    await chain(companies(2), None if before == "no schema" else Score, "stop")
+    await chain(companies(2), None if before == "no schema" else Score, "stop", corrections=confirmed)
+    await chain(companies(1, 2) if before == "other rows" else companies(3), Percent, "reuse")
+
+    assert (await chain(companies(3), Percent, "stop")).sent == 0
+    assert len(cargo.ledger()) == 6
+
+
+async def test_a_key_that_only_some_rows_had_does_not_stop_a_later_step(run):
+    for rows in ([{"Company": "Company 0", "phone": "1"}, *companies(1, 1)], companies(2, 2)):
+        fit = await run(rows, column_prefix="fit_")
+
+        assert (await run(fit, prompt=json.dumps, job="opener")).sent == 2

@@ -390,7 +390,8 @@ async def test_a_killed_run_does_not_stop_an_edit_of_the_agents_own_schema(
     cargo.advance(100)
     wider = SCHEMA | {"properties": SCHEMA["properties"] | {"remark": {"type": "string"}}}
     await apply_agent(client, AgentSpec(name="Scorer", output_schema=wider))
-    await run(companies(20), journal=tmp_path / "b.db", on_agent_change="reuse")
+    for limit in (2, None):
+        await run(companies(20), journal=tmp_path / "b.db", on_agent_change="reuse", limit=limit)
 
     assert billed(cargo) == once_each(prompts(20))
 

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, HttpUrl, RootModel, computed_field, create_model
+from pydantic import BaseModel, Field, HttpUrl, RootModel, computed_field, create_model, field_serializer
 
 from cargo_prefect.api.errors import InputError, InvalidAnswerError
 from cargo_prefect.chat.schema import OutputSchema
+from cargo_prefect.chat.written_form import WrittenForm
 from tests.support import SCHEMA
 
 
@@ -230,19 +231,45 @@ def test_an_answer_that_a_computed_field_chokes_on_is_invalid():
 
 
 def test_a_set_is_written_in_one_order_and_a_list_in_its_own():
-    class Part(BaseModel):
-        sizes: frozenset[int]
+    class Part(BaseModel, frozen=True):
+        size: int
 
     class Tagged(BaseModel):
         tags: set[str]
         steps: list[str]
-        parts: list[Part]
+        parts: set[Part]
+        sizes: dict[str, frozenset[int]]
+        ranked: set[str]
+
+        @field_serializer("ranked", when_used="json")
+        def from_the_top(self, ranked):
+            return sorted(ranked, reverse=True)
 
     letters = list("qwertyuiop")
-    text = json.dumps({"tags": letters, "steps": letters, "parts": [{"sizes": [1024, 9, 10]}]})
-
-    assert OutputSchema(Tagged).parse_to_json(text) == {
-        "tags": sorted(letters),
+    parts = [{"size": size} for size in range(8)]
+    given = {
+        "tags": letters,
         "steps": letters,
-        "parts": [{"sizes": [9, 10, 1024]}],
+        "ranked": letters,
+        "parts": parts,
+        "sizes": {"a": [1024, 9, 10]},
     }
+
+    assert OutputSchema(Tagged).parse_to_json(json.dumps(given)) == given | {
+        "tags": sorted(letters),
+        "ranked": sorted(letters, reverse=True),
+        "sizes": {"a": [9, 10, 1024]},
+    }
+
+
+def test_a_corrected_set_is_the_same_in_any_order():
+    class Tagged(BaseModel):
+        tags: set[str]
+
+        @computed_field
+        def is_hot(self) -> bool:
+            return bool(self.tags & {"hot"})
+
+    corrected = WrittenForm(OutputSchema(Tagged)).completed({"tags": [*"qwerty", "hot"]}, '{"tags": []}')
+
+    assert corrected["is_hot"] is True

@@ -160,7 +160,7 @@ class _Matcher:
         intake = self._intake
         intake.use_salt(self._current.salt)
         is_plain = not (
-            self._prompt.function or intake.has_parsed_answers or self._earlier or self._other_salts
+            self._prompt.function or intake.has_earlier_answers or self._earlier or self._other_salts
         )
         if not is_plain or intake.has_other_spellings or intake.has_sheet_cells or self._links.exist():
             self._open = self._job.open_keys()
@@ -207,7 +207,7 @@ class _Matcher:
         if self._prompt.function:
             yield from zip((name_of_cells(self._current, row) for row in rows), names, strict=True)
             yield from self._formats.stored_prompts(rows)
-        if self._intake.has_parsed_answers:
+        if self._intake.has_earlier_answers:
             yield from zip((name_as_given(self._current, row) for row in rows), names, strict=True)
 
     def _add_kept(self, page: _Page, names: dict[int, bytes], found: Mapping[int, set[bytes]]) -> None:
@@ -262,10 +262,9 @@ class _Matcher:
         }
         names = {at: name for at, (name, _) in pairs.items()}
         found = self._links.spread({at: set(pair) for at, pair in pairs.items()}, steps)
-        if self._intake.has_parsed_answers:
+        if self._intake.has_earlier_answers:
             # An earlier step's model may have shown the same answer in another way then.
-            unsure = (at for at in pairs if earlier.version.template or found[at] == {names[at]})
-            cells = {at: earlier.name_as_given(page.rows[at]) for at in unsure}
+            cells = {at: earlier.name_as_given(page.rows[at]) for at in pairs}
             asked = self._links.follow(cells.values())
             noted = {at: asked[name] for at, name in cells.items() if asked[name]}
             names |= {at: min(its_names) for at, its_names in noted.items()}

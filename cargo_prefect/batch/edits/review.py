@@ -19,6 +19,7 @@ from cargo_prefect.batch.intake import Intake
 from cargo_prefect.batch.journal.async_journal import AsyncJournal
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Links
+from cargo_prefect.batch.layout import Step
 from cargo_prefect.batch.names import Names
 from cargo_prefect.batch.options import BatchRequest, OnChange
 from cargo_prefect.batch.result import BatchResult
@@ -69,6 +70,11 @@ class Edits:
     @property
     def is_trial(self) -> bool:
         return self.is_sample or self.is_cut_short
+
+    @property
+    def _earlier_steps(self) -> list[Step]:
+        records = self.request.records
+        return records.stored_rows().layout.steps if isinstance(records, BatchResult) else []
 
     def __post_init__(self) -> None:
         self._links = Links(self.job)
@@ -136,7 +142,8 @@ class Edits:
                 self.job.add_answers(copies)
             for pairs in chain(review.matches.links, review.matches.reuse_links()):
                 self._links.add(pairs)
-            if not self.is_trial:
+            # A trial records a template for all rows, but not a function or a choice to ask again.
+            if not self.is_trial or (self.prompt.template and self.request.on_prompt_change != "ask_again"):
                 self._links.clear_unrecorded_ways()
             return True
 
@@ -213,6 +220,9 @@ class Edits:
             id=digest(prompt.template, prompt.columns, salt)[:16],
             template=prompt.template,
             source=digest(prompt.function.source)[:16] if prompt.function else None,
+            upstream=digest([step.schema for step in self._earlier_steps])[:16]
+            if self._earlier_steps
+            else None,
             columns=prompt.columns,
             optional=tuple(sorted(intake.sparse_columns.intersection(prompt.columns))),
             shape=shape_of(self.schema),
@@ -374,8 +384,9 @@ class Edits:
         if any(old.shape != current.shape for old in versions):
             parts.append("its output_schema")
         if not parts:
-            is_chain = isinstance(self.request.records, BatchResult)
-            parts.append("how an earlier step's answers are shown" if is_chain else "its output_schema")
+            parts.append(
+                "how an earlier step's answers are shown" if self._earlier_steps else "its output_schema"
+            )
         return f"Job {self.request.job!r} has changed {' and '.join(parts)}"
 
 

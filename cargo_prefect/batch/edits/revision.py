@@ -55,7 +55,8 @@ class Asking:
             old = old.model_copy(update={"shape": wanted.shape})  # That was a change of the agent.
         if old.answers_like(wanted) and self._is_prompt_of(old) and not rendering_changed:
             optional = tuple(sorted({*old.optional, *wanted.optional}))
-            current = old.model_copy(update={"source": wanted.source, "optional": optional, "choice": "stop"})
+            code = {"source": wanted.source, "upstream": wanted.upstream}
+            current = old.model_copy(update={**code, "optional": optional, "choice": "stop"})
         else:
             earlier = (ended(old, wanted), *earlier)
             salt = next((version.salt for version in earlier if version.answers_like(wanted)), wanted.salt)
@@ -84,10 +85,10 @@ class Asking:
 
     def _is_prompt_of(self, old: PromptVersion) -> bool:
         wanted = self.version
+        if (old.source, old.upstream) != (wanted.source, wanted.upstream) and self.on_prompt_change != "stop":
+            return False  # The choice is kept, although no row may show the edit yet.
         if old.template or wanted.template:
             return old.template == wanted.template
-        if old.source != wanted.source and self.on_prompt_change != "stop":
-            return False  # The choice is kept, although no row may show the edit yet.
         lost = old.lost_from([*self.input_columns, *wanted.columns])
         return not (wanted.columns_not_in(old.columns) or lost)
 
