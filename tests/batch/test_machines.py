@@ -396,15 +396,19 @@ async def test_a_killed_run_does_not_stop_an_edit_of_the_agents_own_schema(
     assert billed(cargo) == once_each(prompts(20))
 
 
-async def test_a_run_of_a_function_is_in_a_checkpoint_from_its_start(run, stopped, client, cargo, tmp_path):
+async def test_a_run_of_a_function_is_in_a_checkpoint_from_its_start(run, stopped, cargo, tmp_path):
     def prompt(row):
         return f"Score {row['Company']}"
 
-    await stopped(companies(9), prompt=prompt, max_credits=0.01, journal=tmp_path / "a.db")
+    cargo.configure(credits_per_answer=1)
+    await stopped(companies(9), prompt=prompt, max_credits=3, journal=tmp_path / "a.db")
     cargo.configure(latency=30)
     cargo.clear_requests()
     resumed = asyncio.create_task(run(companies(9), prompt=prompt, journal=tmp_path / "b.db"))
-    await until(lambda: cargo.requests(UPLOAD) and cargo.requests(SPEND["chat"]), 20)
+    await until(
+        lambda: UPLOAD in cargo.writes() and cargo.requests(SPEND["chat"]),
+        20,
+    )
     cargo.inject(Fault("status", UPLOAD, status=403, times=None))
     await interrupt(resumed)
     cargo.clear_faults()
