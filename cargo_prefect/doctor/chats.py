@@ -10,7 +10,7 @@ from cargo_prefect.doctor.samples import WORDS, echo, first_answer
 from cargo_prefect.doctor.sandbox import Sandbox
 from cargo_prefect.doctor.verdicts import Broken, NotTried
 
-LONGEST_NAME = 130
+LONGEST_NAME = 140
 CLOCK_MARGIN = 5.0
 
 _LISTS = "workspace listed-at-once"

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from cargo_prefect import Budget
+from cargo_prefect import Budget, Packing
 from cargo_prefect.batch.budget_files import BudgetFiles
 from cargo_prefect.batch.names import BatchName, LeaseName, Names, PackName, Term
+from cargo_prefect.doctor.chats import LONGEST_NAME
 from tests.support import SCHEMA, billed, companies, once_each
 
 FILES = Path(__file__).parent / "fixtures" / "files-v2"
@@ -56,3 +57,10 @@ def test_a_chats_name_keeps_its_meaning(words, meaning):
 )
 def test_a_leases_term_keeps_its_meaning(state, term):
     assert LeaseName("chat", "", "", "", state).term == term
+
+
+@pytest.mark.anyio
+async def test_no_name_is_longer_than_the_doctor_checks(run, client, via):
+    await run(companies(4), via=via, output_schema=SCHEMA, pack=Packing(2, min_agreement=0), settle=9999)
+
+    assert max(len(chat.name) for chat in await client.list_chats()) <= LONGEST_NAME

@@ -216,13 +216,12 @@ class Edits:
 
     def _asking(self, intake: Intake, generation: str, reuses_agent: bool) -> Asking:
         prompt, salt = self.prompt, salt_for(generation, self.schema)
+        schemas = [step.schema for step in self._earlier_steps]
         version = PromptVersion(
             id=digest(prompt.template, prompt.columns, salt)[:16],
             template=prompt.template,
             source=digest(prompt.function.source)[:16] if prompt.function else None,
-            upstream=digest([step.schema for step in self._earlier_steps])[:16]
-            if self._earlier_steps
-            else None,
+            upstream=digest(schemas)[:16] if schemas else None,
             columns=prompt.columns,
             optional=tuple(sorted(intake.sparse_columns.intersection(prompt.columns))),
             shape=shape_of(self.schema),

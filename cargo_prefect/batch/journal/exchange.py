@@ -89,6 +89,7 @@ class Exchange:
 
     @reconnecting
     def watch(self) -> None:
+        """Begin the job's `RollbackWatch` anew."""
         with self._job.reading() as connection:
             self._job.watch.begin(connection)
 
@@ -225,7 +226,8 @@ class Exchange:
                     return all(
                         name in (old.pack for old in stored[keys[0]].history()) for keys, name in packs
                     )
-                if attempt.sender.id in ours and attempt.id in booked.get(attempt.sender.id, [attempt.id]):
+                its_batches = booked.get(attempt.sender.id)  # None for a run of format 1.
+                if attempt.sender.id in ours and (its_batches is None or attempt.id in its_batches):
                     since = attempt.claimed_at + shift - CLOCK_MARGIN
                     if all(stored[key].answered_at > since and not stored[key].pack for key in attempt.keys):
                         return True
