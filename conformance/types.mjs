@@ -1,8 +1,8 @@
 // Asks the TypeScript compiler whether JSON values have the vendor's types.
-import { fileURLToPath } from "node:url";
-import ts from "typescript";
+import { mkdtempDisposableSync, writeFileSync } from "node:fs";
+import { join, resolve } from "node:path";
+import { API, ModuleKind, ScriptTarget } from "typescript/sync";
 
-const FILE = fileURLToPath(new URL("cases.ts", import.meta.url)).replaceAll("\\", "/");
 const PRELUDE = [
   'import type { Api, Content } from "@cargo-ai/api";',
   "type Method = (...args: any[]) => Promise<any>;",
@@ -17,8 +17,8 @@ const OPTIONS = {
   noEmit: true,
   skipLibCheck: true,
   types: [],
-  target: ts.ScriptTarget.ES2022,
-  module: ts.ModuleKind.NodeNext,
+  target: ScriptTarget.ESNext,
+  module: ModuleKind.NodeNext,
 };
 
 /** A literal, because only a literal's excess keys are errors. */
@@ -47,17 +47,34 @@ export function complaints(cases) {
     return `const case${index}: ${type} = ${literal(value, isReply ? "undefined" : "null")};`;
   });
   const text = [...PRELUDE, ...lines].join("\n");
-  const host = ts.createCompilerHost(OPTIONS);
-  const { readFile } = host;
-  host.readFile = (name) => (name === FILE ? text : readFile(name));
-  const program = ts.createProgram([FILE], OPTIONS, host);
+  // Inside this package, so that the compiler finds the SDK.
+  using folder = mkdtempDisposableSync(join(import.meta.dirname, ".cases-"));
+  const file = join(folder.path, "cases.ts");
+  writeFileSync(file, text);
   const found = cases.map(() => undefined);
-  for (const { code, file, start, messageText } of ts.getPreEmitDiagnostics(program)) {
+  for (const diagnostic of diagnostics(file)) {
+    const { code, fileName, pos, startPosition } = diagnostic;
     if (code === TOO_DEEP) continue;
-    const message = ts.flattenDiagnosticMessageText(messageText, "\n");
-    const index = file?.fileName === FILE ? file.getLineAndCharacterOfPosition(start).line - PRELUDE.length : -1;
-    if (index < 0) throw new Error(`The vendor's types did not load: ${message}`);
-    found[index] ??= `at \`${text.slice(start, start + 60).split("\n")[0]}\`: ${message}`;
+    const index = fileName && resolve(fileName) === file ? startPosition.line - PRELUDE.length : -1;
+    if (index < 0) throw new Error(`The vendor's types did not load: ${message(diagnostic)}`);
+    found[index] ??= `at \`${text.slice(pos, pos + 60).split("\n")[0]}\`: ${message(diagnostic)}`;
   }
   return found;
+}
+
+/** Everything that the compiler reports when it checks a file. */
+function diagnostics(file) {
+  using api = new API();
+  const program = api.createProgram([file], OPTIONS);
+  return [
+    ...program.getProgramDiagnostics(),
+    ...program.getSyntacticDiagnostics(),
+    ...program.getGlobalDiagnostics(),
+    ...program.getSemanticDiagnostics(),
+  ];
+}
+
+/** A diagnostic's text, with its reasons on the lines below. */
+function message({ text, messageChain = [] }) {
+  return [text, ...messageChain.map(message)].join("\n");
 }
