@@ -72,7 +72,7 @@ def _wrong_rows(on: Bench, data: Data, column: str) -> int:
     with (on.folder / "out.csv").open(newline="", encoding="utf-8") as file:
         got = [row[column] for row in csv.DictReader(file)]
     right = [default_answer(text, data.work["output_schema"])["intent"] for text in data.texts]
-    return sum(map(str.__ne__, got, right))
+    return sum(map(str.__ne__, got, right, strict=True))
 
 
 def credits() -> Iterator[str]:

@@ -1,29 +1,27 @@
-"""Run Cargo's hosted AI agents from Prefect 3, and pay for each record once."""
+"""Run Cargo's hosted AI agents from Prefect 3, and pay for each record once.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+The imports are lazy, so that the command line does not wait for Prefect.
+"""
 
 from cargo_prefect.version import __version__ as __version__
-
-if TYPE_CHECKING:
-    from cargo_prefect.agents import AgentSpec, Plan
-    from cargo_prefect.api.agents import Agent
-    from cargo_prefect.api.client import CargoClient
-    from cargo_prefect.api.errors import BatchError, CargoError, EvaluationError, InputError
-    from cargo_prefect.batch.estimate import Estimate
-    from cargo_prefect.batch.layout import FAILURES
-    from cargo_prefect.batch.options import Budget, Packing
-    from cargo_prefect.batch.packing.audit import Audit
-    from cargo_prefect.batch.result import BatchResult
-    from cargo_prefect.blocks import CargoAgent, CargoCredentials
-    from cargo_prefect.chat.handle import MessageHandle
-    from cargo_prefect.chat.heartbeat import HeartbeatResult
-    from cargo_prefect.chat.wait import Reply
-    from cargo_prefect.evaluation.report import EvaluationReport
-    from cargo_prefect.records import Query, Table
-    from cargo_prefect.tasks.approval import approve_spend
-    from cargo_prefect.tasks.folders import ResultsFolder
-    from cargo_prefect.tasks.history import RunHistory
+lazy from cargo_prefect.agents import AgentSpec, Plan
+lazy from cargo_prefect.api.agents import Agent
+lazy from cargo_prefect.api.client import CargoClient
+lazy from cargo_prefect.api.errors import BatchError, CargoError, EvaluationError, InputError
+lazy from cargo_prefect.batch.estimate import Estimate
+lazy from cargo_prefect.batch.layout import FAILURES
+lazy from cargo_prefect.batch.options import Budget, Packing
+lazy from cargo_prefect.batch.packing.audit import Audit
+lazy from cargo_prefect.batch.result import BatchResult
+lazy from cargo_prefect.blocks import CargoAgent, CargoCredentials
+lazy from cargo_prefect.chat.handle import MessageHandle
+lazy from cargo_prefect.chat.heartbeat import HeartbeatResult
+lazy from cargo_prefect.chat.wait import Reply
+lazy from cargo_prefect.evaluation.report import EvaluationReport
+lazy from cargo_prefect.records import Query, Table
+lazy from cargo_prefect.tasks.approval import approve_spend
+lazy from cargo_prefect.tasks.folders import ResultsFolder
+lazy from cargo_prefect.tasks.history import RunHistory
 
 __all__ = [
     "FAILURES",
@@ -52,32 +50,3 @@ __all__ = [
     "Table",
     "approve_spend",
 ]
-
-# Imported on first use, so that the command line does not pay for Prefect.
-_HOMES = {
-    "agents": ("AgentSpec", "Plan"),
-    "api.agents": ("Agent",),
-    "api.client": ("CargoClient",),
-    "api.errors": ("BatchError", "CargoError", "EvaluationError", "InputError"),
-    "batch.result": ("BatchResult",),
-    "batch.layout": ("FAILURES",),
-    "batch.options": ("Budget", "Packing"),
-    "batch.packing.audit": ("Audit",),
-    "batch.estimate": ("Estimate",),
-    "blocks": ("CargoAgent", "CargoCredentials"),
-    "chat.handle": ("MessageHandle",),
-    "chat.heartbeat": ("HeartbeatResult",),
-    "chat.wait": ("Reply",),
-    "evaluation.report": ("EvaluationReport",),
-    "records": ("Query", "Table"),
-    "tasks.approval": ("approve_spend",),
-    "tasks.folders": ("ResultsFolder",),
-    "tasks.history": ("RunHistory",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

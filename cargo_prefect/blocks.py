@@ -2,35 +2,34 @@
 
 from typing import TYPE_CHECKING
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from cargo_prefect.credentials import CargoBlock, CargoCredentials
+lazy from cargo_prefect import tasks
+lazy from cargo_prefect.tasks import aio
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Coroutine
-    from typing import Any, Concatenate, ParamSpec, TypeVar
+    from typing import Any, Concatenate
 
     from cargo_prefect.api.agents import AgentRef
     from cargo_prefect.api.client import CargoClient
     from cargo_prefect.batch.options import BatchRequest
     from cargo_prefect.batch.result import BatchResult
-    from cargo_prefect.chat.schema import AnswerT
     from cargo_prefect.tasks import chat
 
-    P = ParamSpec("P")
-    R = TypeVar("R")
-    Async = Coroutine[Any, Any, R]
+    type Async[R] = Coroutine[Any, Any, R]
 
     # For type checkers only, these give each method its task's parameters, less the credentials and agent.
-    def _method(
+    def _method[**P, R](
         function: Callable[Concatenate[CargoClient, AgentRef, P], Async[R]],
-    ) -> Callable[Concatenate["CargoAgent", P], R]: ...
+    ) -> Callable[Concatenate[CargoAgent, P], R]: ...
 
-    def _async_method(
+    def _async_method[**P, R](
         function: Callable[Concatenate[CargoClient, AgentRef, P], R],
-    ) -> Callable[Concatenate["CargoAgent", P], R]: ...
+    ) -> Callable[Concatenate[CargoAgent, P], R]: ...
 
-    def _task_of(
+    def _task_of[**P, AnswerT: BaseModel = Any](
         request: Callable[Concatenate[AgentRef, P], BatchRequest[AnswerT]],
     ) -> Callable[Concatenate[CargoClient, AgentRef, P], Async[BatchResult[AnswerT]]]: ...
 
@@ -75,8 +74,6 @@ class CargoAgent(CargoBlock):
                 text: The message.
                 **options: Any other argument of `cargo_prefect.tasks.ask`.
             """
-            from cargo_prefect import tasks
-
             return tasks.ask(self.credentials, self.agent, text, **options)
 
         def run_batch(self, records, **options):
@@ -86,8 +83,6 @@ class CargoAgent(CargoBlock):
                 records: The rows, in any form that the task takes.
                 **options: Any other argument of `cargo_prefect.tasks.run_batch`.
             """
-            from cargo_prefect import tasks
-
             return tasks.run_batch(self.credentials, self.agent, records, **options)
 
         async def aask(self, text, **options):
@@ -97,8 +92,6 @@ class CargoAgent(CargoBlock):
                 text: The message.
                 **options: Any other argument of `cargo_prefect.tasks.ask`.
             """
-            from cargo_prefect.tasks import aio
-
             return await aio.ask(self.credentials, self.agent, text, **options)
 
         async def arun_batch(self, records, **options):
@@ -108,6 +101,4 @@ class CargoAgent(CargoBlock):
                 records: The rows, in any form that the task takes.
                 **options: Any other argument of `cargo_prefect.tasks.run_batch`.
             """
-            from cargo_prefect.tasks import aio
-
             return await aio.run_batch(self.credentials, self.agent, records, **options)

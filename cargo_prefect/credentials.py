@@ -8,12 +8,11 @@ from prefect.blocks.abstract import CredentialsBlock
 from prefect.blocks.core import Block
 from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, SecretStr, model_validator
 from pydantic.json_schema import SkipJsonSchema
+lazy from prefect.cache_policies import STABLE_TRANSFORMS
 
 from cargo_prefect.api.environment import DEFAULT_BASE_URL, credentials_from_env
 from cargo_prefect.api.errors import InputError, near_matches
-
-if TYPE_CHECKING:
-    from cargo_prefect.api.client import CargoClient
+lazy from cargo_prefect.api.client import CargoClient
 
 # What Prefect itself adds when it serialises a block.
 _PREFECT_FIELDS = ("block_type_slug", "_block_document_id", "_block_document_name", "_is_anonymous")
@@ -94,12 +93,8 @@ class CargoCredentials(CargoBlock, CredentialsBlock):
         token, base_url, workspace_uuid = credentials_from_env()
         return cls(api_token=SecretStr(token), base_url=base_url, workspace_uuid=workspace_uuid)
 
-    def get_client(self) -> "CargoClient":
+    def get_client(self) -> CargoClient:
         """A new async client, for use in `async with`. It cannot be shared between event loops."""
-        from prefect.cache_policies import STABLE_TRANSFORMS
-
-        from cargo_prefect.api.client import CargoClient
-
         if set(token := self.api_token.get_secret_value()) == {"*"}:
             raise InputError(
                 "The block's API token is a row of asterisks. Prefect's UI saves that in its place when a "

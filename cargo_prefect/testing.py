@@ -8,14 +8,12 @@ pytest_plugins = ["cargo_prefect.testing"]
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
+lazy from prefect.testing.utilities import prefect_test_harness
 
 from cargo_prefect.emulator import Emulator
-
-if TYPE_CHECKING:
-    from cargo_prefect.blocks import CargoCredentials
+lazy from cargo_prefect.blocks import CargoCredentials
 
 
 @pytest.fixture
@@ -29,17 +27,13 @@ def cargo_emulator(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Iterator[
 
 
 @pytest.fixture
-def cargo_credentials(cargo_emulator: Emulator) -> "CargoCredentials":
+def cargo_credentials(cargo_emulator: Emulator) -> CargoCredentials:
     """A block for `cargo_emulator`. Save it under the name that your flow loads."""
-    from cargo_prefect.blocks import CargoCredentials
-
     return CargoCredentials.from_env()
 
 
 @pytest.fixture(scope="session")
 def prefect_server() -> Iterator[None]:
     """A temporary Prefect server for the whole test run, so that your own is left alone."""
-    from prefect.testing.utilities import prefect_test_harness
-
     with prefect_test_harness(server_startup_timeout=120):
         yield

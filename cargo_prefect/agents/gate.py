@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from cargo_prefect.agents.cases import Judge
 from cargo_prefect.agents.desired import DesiredAgent
@@ -29,9 +28,7 @@ from cargo_prefect.chat.outgoing import Destination, OutgoingMessage
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.scratch import harness_of, scratch_destination
 from cargo_prefect.chat.wait import wait_for_reply
-
-if TYPE_CHECKING:
-    from cargo_prefect.agents.gate_table import GateTable
+lazy from cargo_prefect.agents.gate_table import GateTable
 
 
 class GateRun:
@@ -41,9 +38,7 @@ class GateRun:
         self._gate, self._settle = Gate.of(spec.gate), settle
         self.table: GateTable | None = None
         if self._gate.table is not None:
-            from cargo_prefect.agents import gate_table  # It brings the bulk engine, which is slow to import.
-
-            self.table = gate_table.GateTable(spec, settle)
+            self.table = GateTable(spec, settle)
         self._schema = spec.answer_schema() or OutputSchema.of_output(wanted["output"])
         self._harness_keys = tuple(Harness.of(spec.harness).to_json()) if spec.harness else ()
         cases = listed(Case, self._gate.cases)

@@ -27,16 +27,13 @@ from cargo_prefect.chat.schema import OutputSchema
 KNOWLEDGE_SLUG = "synced_knowledge"
 OUTPUT_SLUG = "output_folder"
 
-T = TypeVar("T")
-P = TypeVar("P", bound=Part)
-
 
 def as_list(value: Any) -> Any:
     """A list of one may be written without its brackets."""
     return [value] if isinstance(value, (str, os.PathLike, Mapping, Part)) else value
 
 
-def listed(kind: type[P], value: Any) -> list[P]:
+def listed[P: Part](kind: type[P], value: Any) -> list[P]:
     """`value`, in any of its short forms, as a list of parts."""
     return [kind.of(item) for item in as_list(value or [])]
 
@@ -47,6 +44,7 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+T = TypeVar("T")
 if TYPE_CHECKING:
     # Validation turns the short forms into parts; type checkers must let users write them.
     Short = Mapping[str, Any] | Sequence[Any]

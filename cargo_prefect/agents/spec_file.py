@@ -132,7 +132,7 @@ def read_yaml(file: Path) -> SpecDocument:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{file}, line {line}: remove the control character there.") from None
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         raise InputError(f"{file} is nested too deeply, or has a value that does not fit its tag.") from None
 
 

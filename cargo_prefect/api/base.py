@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -49,9 +49,6 @@ class Model(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 
-M = TypeVar("M", bound=Model)
-
-
 def payload(**fields: Any) -> JSON:
     """A body or query in Cargo's spelling, without the fields that are None."""
     return {_camel(name): value for name, value in fields.items() if value is not None}
@@ -67,10 +64,12 @@ def segment(text: str) -> str:
 class Resource(Transport):
     """Base of the client's parts, one for each kind of resource."""
 
-    async def _one(self, model: type[M], key: str, method: str, path: str, **options: Any) -> M:
+    async def _one[M: Model](self, model: type[M], key: str, method: str, path: str, **options: Any) -> M:
         return model.parse((await self.request(method, path, expect=key, **options))[key])
 
-    async def _many(self, model: type[M], key: str, method: str, path: str, **options: Any) -> list[M]:
+    async def _many[M: Model](
+        self, model: type[M], key: str, method: str, path: str, **options: Any
+    ) -> list[M]:
         return [model.parse(item) for item in (await self.request(method, path, expect=key, **options))[key]]
 
     async def _delete(self, path: str, **options: Any) -> None:
@@ -110,7 +109,7 @@ class Resource(Transport):
             if offset == 1:  # No server caps its pages at one item.
                 return
 
-    async def _all(
+    async def _all[M: Model](
         self, model: type[M], key: str, method: str, path: str, filters: Mapping[str, Any], **options: str
     ) -> list[M]:
         return [model.parse(item) async for item in self._pages(key, method, path, filters, **options)]

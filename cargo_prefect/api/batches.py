@@ -8,7 +8,7 @@ import io
 import json
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic.alias_generators import to_snake
 
@@ -29,8 +29,6 @@ from cargo_prefect.api.polling import (
     batch_pause,
 )
 from cargo_prefect.api.retry import retrying
-
-T = TypeVar("T")
 
 FINAL_STATUSES = ("success", "error", "cancelled", "skipped")
 RECORD_FEE = 0.01
@@ -296,14 +294,14 @@ class Batches(Resource):
                 fetcher.cancel()
         return results
 
-    async def _export(self, path: str, body: JSON, read: Callable[[bytes], T]) -> T:
+    async def _export[T](self, path: str, body: JSON, read: Callable[[bytes], T]) -> T:
         async def attempt() -> T:
             # The address is short-lived, so each attempt asks for a new one.
             reply = await self.request("POST", path, body=body, safe=True, expect="url")
             content = await self.download(reply["url"])
             try:
                 return read(gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content)
-            except (ValueError, OSError, EOFError, csv.Error):
+            except ValueError, OSError, EOFError, csv.Error:
                 raise OutcomeUnknownError("Cargo's export is garbled.") from None
 
         def warn(error: BaseException) -> None:

@@ -2,16 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
+from typing import Any
 
 AT_ONCE = 8
 _GRACE = 5.0
 
 
-async def map_concurrently(
+async def map_concurrently[T, R](
     work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: int = AT_ONCE
 ) -> list[R]:
     """Run `work` on a few items at once, and return the results in order. The first failure stops all."""
@@ -24,7 +21,7 @@ async def map_concurrently(
     return await _all_or_none(map(run, items))
 
 
-async def both(first: Awaitable[T], second: Awaitable[R]) -> tuple[T, R]:
+async def both[T, R](first: Awaitable[T], second: Awaitable[R]) -> tuple[T, R]:
     """Await two things at once. The failure of one stops the other."""
     results = await _all_or_none([first, second])
     return results[0], results[1]
@@ -41,7 +38,7 @@ async def _all_or_none(work: Iterable[Awaitable[Any]]) -> list[Any]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def await_with_grace(work: Awaitable[R]) -> R:
+async def await_with_grace[R](work: Awaitable[R]) -> R:
     """Await `work`. If the caller is cancelled, `work` first gets a few seconds to finish."""
     task = asyncio.ensure_future(work)
     try:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
+lazy import httpx
 
 from cargo_prefect.api.proxy import proxy_options
 
@@ -49,8 +50,6 @@ class Response(NamedTuple):
 @cache
 def ssl_context() -> ssl.SSLContext:
     """The certificates that Prefect's own client trusts."""
-    import httpx
-
     return httpx.create_ssl_context()
 
 

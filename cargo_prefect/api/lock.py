@@ -31,7 +31,7 @@ OnWait = Callable[[], Awaitable[None]]
 _LOOK_BACK = timedelta(days=1)
 _RELEASE_TIMEOUT = 5.0
 
-_held: ContextVar[tuple["_Lease", ...]] = ContextVar("held_locks", default=())
+_held: ContextVar[tuple[_Lease, ...]] = ContextVar("held_locks", default=())
 _process_locks: WeakValueDictionary[tuple[str, ...], threading.Lock] = WeakValueDictionary()
 _process_locks_guard = threading.Lock()
 

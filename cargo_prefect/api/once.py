@@ -1,18 +1,15 @@
 """Creating something exactly once, although no route takes an idempotency key."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from cargo_prefect.api.errors import OutcomeUnknownError
 from cargo_prefect.api.polling import Polling, write_pause
-
-T = TypeVar("T")
 
 SETTLE = 60.0
 _ATTEMPTS = 3
 
 
-async def create_once(
+async def create_once[T](
     create: Callable[[], Awaitable[T]], look: Callable[[], Awaitable[T | None]], settle: float
 ) -> T:
     """Call `create`. If its reply is lost, `look` for the result for `settle` seconds before trying again."""

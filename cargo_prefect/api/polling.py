@@ -4,9 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Self, TypeVar
-
-T = TypeVar("T")
+from typing import Self
 
 Pause = Callable[[float], float]
 """How long to sleep, given the seconds waited so far."""
@@ -87,7 +85,7 @@ class Polling:
         return self._slept if self._sleep else time.monotonic() - self._started
 
 
-async def poll_until(
+async def poll_until[T](
     read: Callable[[], Awaitable[T]], polling: Polling, is_done: Callable[[T], object] = bool
 ) -> T:
     """Repeat `read` until its result `is_done` or `polling` ends, and return its last result."""

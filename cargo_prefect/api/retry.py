@@ -1,13 +1,10 @@
 """The one retry policy: whether a request may be repeated, after how long, and until when."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
 
 from cargo_prefect.api.errors import OutcomeUnknownError, UnavailableError
-
-T = TypeVar("T")
 
 _backoff = wait_random_exponential(multiplier=0.2, min=0.05, max=10)
 
@@ -35,7 +32,7 @@ def _pause(state: RetryCallState) -> float:
     return 0.0 if limited else _backoff(state)
 
 
-async def retrying(
+async def retrying[T](
     attempt: Callable[[], Awaitable[T]],
     *,
     safe: bool,

@@ -58,7 +58,7 @@ class Answer(NamedTuple):
         """Whether it is a share of a pack that was paid for, and that gave the row nothing."""
         return self.status == "unused" or (self.status == "interrupted" and self.pack is not None)
 
-    def history(self) -> list["Answer"]:
+    def history(self) -> list[Answer]:
         """This outcome and the older ones, newest first."""
         if self.older is None:
             return [self]
@@ -68,11 +68,11 @@ class Answer(NamedTuple):
         ]
         return [self._replace(older=None), *older]
 
-    def with_older(self, older: Iterable["Answer"]) -> "Answer":
+    def with_older(self, older: Iterable[Answer]) -> Answer:
         rows = [(a.status, decode(a.text), decode(a.error), *a[4:-1]) for a in older]
         return self._replace(older=json.dumps(rows).encode() if rows else None)
 
-    def unused_around(self, outcome: "Answer | None") -> list["Answer"]:
+    def unused_around(self, outcome: Answer | None) -> list[Answer]:
         """The unused asks that led to one of the outcomes. For None, those since the newest that counts."""
         spell: list[Answer] = []
         is_met = outcome is None

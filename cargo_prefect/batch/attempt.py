@@ -111,7 +111,7 @@ class Attempt:
     @classmethod
     def of(
         cls, name: str, route: Via, messages: list[list[bytes]], sender: RunIdentity, now: float
-    ) -> "Attempt":
+    ) -> Attempt:
         """A claimed attempt with these messages, each given as the keys of its rows."""
         keys = [key for message in messages for key in message]
         return cls(name, route, keys, sender, now, packs=messages if any(map(is_pack, messages)) else None)
@@ -169,7 +169,7 @@ class Attempt:
         """End it, once it is known not to be on Cargo."""
         self._move(Phase.RELEASED, Phase.CLAIMED, Phase.SENDING)
 
-    def split(self) -> list["Attempt"]:
+    def split(self) -> list[Attempt]:
         """Release it in favour of two claimed halves: of its messages, or of the rows in its only one."""
         self.release()
         messages = self.packs or [[key] for key in self.keys]

@@ -34,7 +34,7 @@ class Spend:
     dearest: float = 0.0
     """The most that one record has cost. By server, among those whose own cost was read."""
 
-    def add(self, other: "Spend") -> None:
+    def add(self, other: Spend) -> None:
         self.spent += other.spent
         self.priced += other.priced
         self.unpriced += other.unpriced
@@ -117,7 +117,7 @@ class Prices(NamedTuple):
     """The dearest that it has seen."""
 
     @classmethod
-    def seen_by(cls, run: Spend, job: Spend) -> "Prices":
+    def seen_by(cls, run: Spend, job: Spend) -> Prices:
         usual = run.price or job.price or 0.0
         return cls(usual, max(usual, job.dearest))
 
@@ -167,7 +167,7 @@ class Demand(NamedTuple):
     """To send all that it has room for."""
 
     @classmethod
-    def of(cls, run: Spend, job: Spend, more: float) -> "Demand":
+    def of(cls, run: Spend, job: Spend, more: float) -> Demand:
         prices = Prices.seen_by(run, job)
         least = (used := prices.used(run)) + max(prices.reserve, FIRST_HOLD)
         return cls(used, least, max(least, used + (run.in_flight + more) * prices.in_flight))

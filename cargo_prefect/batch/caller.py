@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _run_on_caller: ContextVar[Callable[[Callable[[], Any]], Any]] = ContextVar("_run_on_caller")
 """Calls a function on the thread that called the task, from any other, and waits for its result."""
@@ -21,7 +19,7 @@ _TURN_ITEMS, _TURN_SECONDS = 100, 0.02
 _POLL_SECONDS = 0.1
 
 
-def on_callers_thread(items: Iterator[T]) -> Iterator[T]:
+def on_callers_thread[T](items: Iterator[T]) -> Iterator[T]:
     """The same items, taken a few at a time on the caller's thread if it offers that."""
 
     def take() -> list[T]:
@@ -41,10 +39,10 @@ def use_running_loop() -> None:
     """Take this event loop's thread for the caller's, unless a sync caller is waiting."""
     loop = asyncio.get_running_loop()
 
-    async def call(function: Callable[[], T]) -> T:
+    async def call[T](function: Callable[[], T]) -> T:
         return function()
 
-    def run(function: Callable[[], T]) -> T:
+    def run[T](function: Callable[[], T]) -> T:
         return asyncio.run_coroutine_threadsafe(call(function), loop).result()
 
     _run_on_caller.set(_run_on_caller.get(run))
@@ -60,7 +58,7 @@ class WaitingCaller:
         """The context to run the task in."""
         self.context.run(_run_on_caller.set, self._run)
 
-    def _run(self, function: Callable[[], T]) -> T:
+    def _run[T](self, function: Callable[[], T]) -> T:
         future: Future[T] = Future()
         self._calls.put((function, future))
         while not wait([future], _POLL_SECONDS).done:

@@ -29,6 +29,7 @@ from cargo_prefect.records import Prompt, Records, Source, Table, names
 from cargo_prefect.records.cells import Row, as_shown
 from cargo_prefect.records.sheet_cells import without_respelling
 from cargo_prefect.records.storage import DataFile
+lazy from cargo_prefect.records.sql.catalog import is_same_table
 
 _Cells = tuple[str, ...]
 
@@ -44,7 +45,7 @@ class Correction:
     lacking: frozenset[str]
     """The fields that are left to the agent."""
 
-    def merged_with(self, other: "Correction") -> "Correction":
+    def merged_with(self, other: Correction) -> Correction:
         """One correction for two of the same prompt. Raises if they conflict."""
         for name in self.fields.keys() & other.fields.keys():
             if self.fields[name] != other.fields[name]:
@@ -253,8 +254,6 @@ def _read_table(records: Records, fields: Iterable[str]) -> tuple[Source, list[t
 
 def _refuse_the_output(corrections: Any, to: Any) -> None:
     if isinstance(corrections, Table) and isinstance(to, Table):
-        from cargo_prefect.records.sql.catalog import is_same_table
-
         is_output = is_same_table(corrections, to)
     else:
         are_files = all(isinstance(each, str | os.PathLike) for each in (corrections, to))

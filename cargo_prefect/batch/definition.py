@@ -74,7 +74,7 @@ class PromptVersion(BaseModel, frozen=True):
         """The columns that every row used to have, and that are not `present`."""
         return [column for column in self.columns_not_in(present) if column not in self.optional]
 
-    def answers_like(self, other: "PromptVersion") -> bool:
+    def answers_like(self, other: PromptVersion) -> bool:
         """Whether the same text is the same question under both."""
         return (self.generation, self.shape) == (other.generation, other.shape)
 
@@ -106,7 +106,7 @@ class Definition(BaseModel, frozen=True):
         pairs = zip(self.earlier, (self.current, *self.earlier), strict=False)
         return {old.id for old, new in pairs if old.was_only_tried and old.generation != new.generation}
 
-    def changing(self, ids: Collection[str], **changes: Any) -> "Definition":
+    def changing(self, ids: Collection[str], **changes: Any) -> Definition:
         """A copy in which some of the earlier versions have other values."""
         earlier = (each.model_copy(update=changes) if each.id in ids else each for each in self.earlier)
         return self.model_copy(update={"earlier": tuple(earlier)})

@@ -413,7 +413,7 @@ class Engine:
         try:
             async with asyncio.timeout(seconds):
                 await self._recovery.checkpoints.upload()
-        except (CargoError, TimeoutError):
+        except CargoError, TimeoutError:
             self._hooks.notice(
                 "The job's last checkpoint was not stored. Its next run will make up for that."
             )

@@ -151,7 +151,7 @@ def _read_pages(
         if source.is_from_excel and not intake.has_sheet_cells:
             intake.has_sheet_cells = has_sheet_cells(rows)
         if not (prompt.function or intake.has_other_spellings):
-            intake.has_other_spellings = list(map(prompt.standardise, rows, prompts)) != prompts
+            intake.has_other_spellings = list(map(prompt.standardise, rows, prompts, strict=True)) != prompts
         try:
             intake.prompts.append((list(map(key_of, prompts)), prompts))
             intake.rows.append(rows)

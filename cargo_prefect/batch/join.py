@@ -105,7 +105,7 @@ class _Join:
     causes: Counter[str] = field(default_factory=Counter)
     asked_again: dict[bytes, int] = field(default_factory=dict)
 
-    def outcome(self, key: bytes, newest: Answer | None, correction: Correction | None) -> "_Shown":
+    def outcome(self, key: bytes, newest: Answer | None, correction: Correction | None) -> _Shown:
         result, policy, is_open = self.result, self.policy, key in self.still_open
         if correction and not correction.lacking:
             best = newest and policy.best(newest)
@@ -143,7 +143,7 @@ class _Join:
             self.causes[(error or status)[:200] if len(self.causes) < 10_000 else status] += 1
         return shown
 
-    def _corrected(self, correction: Correction, shown: "_Shown") -> "_Shown":
+    def _corrected(self, correction: Correction, shown: _Shown) -> _Shown:
         """An outcome with a correction in place of some of its fields."""
         if not (shown.paid and shown.status in ("success", "invalid")):
             waits = f"The correction at {correction.place} is not used, as it leaves fields to the agent."

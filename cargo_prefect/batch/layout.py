@@ -93,7 +93,7 @@ class Layout:
     inputs: list[str]
     steps: list[Step] = field(default_factory=list)
 
-    def then(self, step: Step, replacing: Collection[str] = ()) -> "Layout":
+    def then(self, step: Step, replacing: Collection[str] = ()) -> Layout:
         """The layout after one more step, which may overwrite only the inputs that it is `replacing`."""
         for column in step.clashes(self.names(nested=False)):
             if column not in replacing:

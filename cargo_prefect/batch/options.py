@@ -6,13 +6,15 @@ import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import Any, Generic, Literal, Protocol, get_args
+from typing import Any, Literal, Protocol, get_args
+
+from pydantic import BaseModel
 
 from cargo_prefect.api.agents import AgentRef
 from cargo_prefect.api.errors import InputError, near_matches
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.chat.handle import digest
-from cargo_prefect.chat.schema import AnswerT, SchemaOf
+from cargo_prefect.chat.schema import SchemaOf
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT
 from cargo_prefect.records import Links, Records, Table
 
@@ -82,7 +84,7 @@ class Budget:
 
 
 @dataclass(repr=False)
-class BatchRequest(Generic[AnswerT]):
+class BatchRequest[AnswerT: BaseModel = Any]:
     """Run an agent over many records, paying for each prompt once within `job`.
 
     Args:

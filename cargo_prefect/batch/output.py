@@ -18,6 +18,7 @@ from cargo_prefect.records import Output, Records, Table, names
 from cargo_prefect.records.cells import Row, as_text, standard_spelling
 from cargo_prefect.records.sink import Column
 from cargo_prefect.records.storage import cause_of
+lazy from cargo_prefect.records import TableOutput
 
 _ANSWERS_ARE_KEPT = "The answers are kept; run the job again."
 
@@ -57,8 +58,6 @@ def destination_for(request: BatchRequest, origin: Records) -> Destination:
 class _Table(Destination):
     def __init__(self, table: Table, origin: Records) -> None:
         super().__init__(origin)
-        from cargo_prefect.records import TableOutput  # It is slow to import.
-
         self._output = TableOutput(table, source=origin)
         self._flags: dict[str, Step] = {}
         """The columns that mark corrected rows and that the table keeps, of steps with no corrections."""

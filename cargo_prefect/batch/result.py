@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Generic, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel, Field, PrivateAttr
+lazy import pandas
+lazy import polars
 
 from cargo_prefect import markup
 from cargo_prefect.api.errors import InputError
@@ -13,14 +15,13 @@ from cargo_prefect.batch.layout import Status
 from cargo_prefect.batch.packing.audit import Audit
 from cargo_prefect.batch.rows import Repeatable, ResultRows
 from cargo_prefect.batch.scheduler import StopReason
-from cargo_prefect.chat.schema import AnswerT
 from cargo_prefect.records import Output
 from cargo_prefect.records.cells import Row
 
 _NOTEBOOK_ROWS = 10
 
 
-class BatchResult(BaseModel, Generic[AnswerT]):
+class BatchResult[AnswerT: BaseModel = Any](BaseModel):
     """The figures of a bulk run. Its rows stay on disk until a method such as `rows()` reads them.
 
     Attributes:
@@ -130,15 +131,11 @@ class BatchResult(BaseModel, Generic[AnswerT]):
 
     def to_pandas(self) -> Any:
         """All rows as a pandas frame, with a column for each field of a structured answer."""
-        import pandas
-
         # An integer column that has a gap would otherwise become floats.
         return pandas.DataFrame(self._by_column(), dtype=object).convert_dtypes()
 
     def to_polars(self) -> Any:
         """All rows as a Polars frame, with a column for each field of a structured answer."""
-        import polars
-
         return polars.DataFrame(self._by_column(), strict=False)
 
     def write(self, to: Any, *statuses: Status) -> None:

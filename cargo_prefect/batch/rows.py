@@ -38,7 +38,7 @@ class ResultRows:
         """Neither the rows nor a database's password may go with a stored copy, which has None instead."""
         return _nothing, ()
 
-    def __deepcopy__(self, memo: Any) -> "ResultRows":
+    def __deepcopy__(self, memo: Any) -> ResultRows:
         return self
 
     def having(self, *statuses: Status) -> Iterator[Row]:

@@ -6,6 +6,9 @@ import math
 import time
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel
 
 from cargo_prefect.api.batches import RECORD_FEE
 from cargo_prefect.api.client import CargoClient
@@ -18,12 +21,11 @@ from cargo_prefect.batch.rows import ResultRows
 from cargo_prefect.batch.scratch_agent import Variant
 from cargo_prefect.batch.session import Session, open_session
 from cargo_prefect.batch.tally import Totals
-from cargo_prefect.chat.schema import AnswerT
 
 _SHOWN_PROMPTS = 5
 
 
-async def run_batch(
+async def run_batch[AnswerT: BaseModel = Any](
     client: CargoClient,
     request: BatchRequest[AnswerT],
     hooks: Hooks | None = None,

@@ -52,7 +52,7 @@ class ScratchAgent:
     draft_uuid: str
 
     @classmethod
-    async def open(cls, client: CargoClient, job: str, settle: float) -> "ScratchAgent":
+    async def open(cls, client: CargoClient, job: str, settle: float) -> ScratchAgent:
         """The job's scratch agent, which is created unless an interrupted run has left it."""
         purpose = f"Answers the evaluation job {json.dumps(job)}, and is removed when that is over."
         made: Destination = await scratch_destination(client, name_for(job), purpose, {}, None, settle)

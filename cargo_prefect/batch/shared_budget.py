@@ -112,7 +112,7 @@ class BudgetHold:
                         partial(self._job.final_costs, [self._run], estimating=True)
                     )
                     await self._write(costs.get(self._run) or self.credits, "left")
-        except (CargoError, TimeoutError):
+        except CargoError, TimeoutError:
             if self._written:
                 self._notice(
                     f"This run's hold on budget {self._budget.name!r} stays until its job next runs."

@@ -6,14 +6,11 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Generic, TypeVar
 
 from cargo_prefect.api.errors import JournalError
 
-T = TypeVar("T")
 
-
-class Spool(Generic[T]):
+class Spool[T]:
     """Pages in a temporary file with no name, so that not even `kill -9` leaves records behind."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ def only_json_value(text: str, keys: Collection[str]) -> str:
     while bracket := _BRACKET.search(text, position):
         try:
             value, position = _decoder.raw_decode(text, bracket.start())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             # What is inside a value that is broken or cut off must not be taken for the answer.
             if not (prose := _PROSE.match(text, bracket.start())):
                 return text

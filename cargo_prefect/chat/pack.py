@@ -33,7 +33,7 @@ def prompts_in_pack(text: str) -> list[str]:
     """The prompts of a message that `pack_text` made in any release. Empty for other text."""
     try:
         prompts = [item["prompt"] for item in json.loads(text.strip().rpartition("\n")[2])]
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except ValueError, LookupError, TypeError, RecursionError:
         return []
     return prompts if all(isinstance(prompt, str) for prompt in prompts) else []
 
@@ -59,7 +59,7 @@ def item_output(output: JSON | None) -> JSON | None:
     try:
         item = output["jsonSchema"]["properties"]["answers"]["items"]  # type: ignore[index]
         return {"type": "jsonSchema", "jsonSchema": item["properties"]["answer"]}
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         return None
 
 
@@ -93,7 +93,7 @@ def read_reply(text: str) -> PackReply:
 def _whole_items(text: str) -> list[Any] | None:
     try:
         value = json.loads(only_json_value(text, ["answers"]), object_pairs_hook=_unless_run_together)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     items = value.get("answers") if isinstance(value, dict) else value
     return items if isinstance(items, list) else None

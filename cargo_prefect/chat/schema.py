@@ -10,7 +10,6 @@ from urllib.parse import unquote
 import jsonschema_rs
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic_core import from_json, to_json
-from typing_extensions import TypeVar
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.errors import InputError, InvalidAnswerError
@@ -19,11 +18,8 @@ from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.json_text import only_json_value
 from cargo_prefect.chat.sets import sort_sets
 
-AnswerT = TypeVar("AnswerT", bound=BaseModel, default=Any)
-"""The user's model of an answer."""
-
-SchemaLike = type[BaseModel] | Mapping[str, Any]
-SchemaOf = type[AnswerT] | Mapping[str, Any]
+type SchemaLike = type[BaseModel] | Mapping[str, Any]
+type SchemaOf[AnswerT: BaseModel] = type[AnswerT] | Mapping[str, Any]
 """A `SchemaLike` from which a type checker learns the answer's type."""
 
 _MAX_NODES = 20_000
@@ -61,7 +57,7 @@ class OutputSchema:
         self._closed = ClosedSchema(self.json)
 
     @classmethod
-    def of_output(cls, output: JSON | None) -> "OutputSchema | None":
+    def of_output(cls, output: JSON | None) -> OutputSchema | None:
         """The schema in a release's or a message's `output` setting, if it has one."""
         if not output or output.get("type") != "jsonSchema":
             return None
@@ -132,7 +128,7 @@ class OutputSchema:
             value = None
             if self._closed.restore or not self.model:
                 value = from_json(body, allow_inf_nan=bool(self.model))
-        except (ValueError, TypeError):  # The second for a lone surrogate.
+        except ValueError, TypeError:  # The second for a lone surrogate.
             raise InvalidAnswerError("The answer is not JSON.", text=text) from None
         try:
             restored = self._closed.restore(value) if self._closed.restore else value

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -28,9 +28,7 @@ from cargo_prefect.api.transport import means_out_of_credits
 from cargo_prefect.chat.chat_names import check_chat_name, is_check_due
 from cargo_prefect.chat.handle import MessageHandle, first_reply, pair_replies
 from cargo_prefect.chat.release_check import check_answering_release
-from cargo_prefect.chat.schema import AnswerT, OutputSchema, SchemaOf
-
-T = TypeVar("T")
+from cargo_prefect.chat.schema import OutputSchema, SchemaOf
 
 DEFAULT_TIMEOUT = 1800.0
 NO_ANSWER = "The agent finished without writing an answer."
@@ -39,7 +37,7 @@ ABOUT_THE_TOKEN = (AuthenticationError, PermissionDeniedError)
 _CHECK_SECONDS = 0.06
 
 
-class Reply(BaseModel, Generic[AnswerT]):
+class Reply[AnswerT: BaseModel = Any](BaseModel):
     """An agent's answer.
 
     Attributes:
@@ -76,7 +74,7 @@ class Reply(BaseModel, Generic[AnswerT]):
         )
 
 
-async def read_acknowledged(get: Callable[[str], Awaitable[T]], uuid: str, seconds: float) -> T:
+async def read_acknowledged[T](get: Callable[[str], Awaitable[T]], uuid: str, seconds: float) -> T:
     """Fetch something that Cargo has said exists. For `seconds`, a refusal is only a failed poll."""
     async for _ in Polling(seconds, lambda waited: 2 * message_pause(waited)):
         try:
@@ -136,7 +134,7 @@ def read_reply(message: Message, schema: OutputSchema | None, credits: float | N
     return reply
 
 
-async def wait_for_reply(
+async def wait_for_reply[AnswerT: BaseModel = Any](
     client: CargoClient,
     handle: MessageHandle,
     *,

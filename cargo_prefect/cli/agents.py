@@ -3,6 +3,8 @@
 import click
 
 from cargo_prefect.cli.common import credential_options, printable, run_with_client
+lazy from cargo_prefect.agents import AgentSpec, apply_agent, plan_agent
+lazy from cargo_prefect.tasks import agents
 
 spec_argument = click.argument("spec_file", metavar="SPEC.yaml")
 
@@ -13,8 +15,6 @@ spec_argument = click.argument("spec_file", metavar="SPEC.yaml")
 @credential_options
 def plan(spec_file: str, check: bool, block: str | None) -> None:
     """Show what applying a spec would change, for free."""
-    from cargo_prefect.agents import AgentSpec, plan_agent
-
     spec = AgentSpec.from_file(spec_file)
     result = run_with_client(block, lambda client: plan_agent(client, spec, resolve_block=read_secret_block))
     _show(result)
@@ -44,8 +44,6 @@ def plan(spec_file: str, check: bool, block: str | None) -> None:
 @credential_options
 def apply(spec_file: str, force: bool, index_timeout: float, settle: float, block: str | None) -> None:
     """Make the deployed agent match a spec."""
-    from cargo_prefect.agents import AgentSpec, apply_agent
-
     spec = AgentSpec.from_file(spec_file)
     agent = run_with_client(
         block,
@@ -69,6 +67,4 @@ def _show(event: object) -> None:
 
 async def read_secret_block(name: str) -> str:
     """The text in a Secret block. Only a spec that names one makes the command import Prefect."""
-    from cargo_prefect.tasks import agents
-
     return await agents.read_secret_block(name)

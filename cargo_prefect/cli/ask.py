@@ -1,7 +1,6 @@
 """`cargo-prefect ask`"""
 
 import json
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,10 +11,9 @@ from cargo_prefect.cli.common import (
     run_with_client,
     schema_option,
 )
-
-if TYPE_CHECKING:
-    from cargo_prefect.api.client import CargoClient
-    from cargo_prefect.chat.wait import Reply
+lazy from cargo_prefect.api.client import CargoClient
+lazy from cargo_prefect.chat.send import send_once
+lazy from cargo_prefect.chat.wait import Reply, wait_for_reply
 
 
 @click.command()
@@ -38,12 +36,9 @@ def ask(
     block: str | None,
 ) -> None:
     """Send TEXT to an agent and print its answer. Its chat and cost go to standard error."""
-    from cargo_prefect.chat.send import send_once
-    from cargo_prefect.chat.wait import wait_for_reply
-
     schema = read_schema(output_schema)
 
-    async def work(client: "CargoClient") -> "Reply":
+    async def work(client: CargoClient) -> Reply:
         handle = await send_once(client, agent, text, chat=chat, output_schema=schema, key=idempotency_key)
         return await wait_for_reply(client, handle, timeout=timeout)
 

@@ -3,14 +3,14 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+lazy from rich import progress as rich
+lazy from rich.console import Console
 
 from cargo_prefect.cli.common import Duration, journal_location, option_group, read_schema
-
-if TYPE_CHECKING:
-    from cargo_prefect.batch.options import Progress
+lazy from cargo_prefect.batch.options import Budget, Progress
 
 INTERRUPTED = "\nInterrupted. Records already sent go on; run the same command to pick them up."
 
@@ -46,8 +46,6 @@ reading_options = option_group(
 
 def use_shared_options(options: dict[str, Any]) -> dict[str, Any]:
     """The options that were given, with the budget, the schema and the journal as the library takes them."""
-    from cargo_prefect.batch.options import Budget
-
     if ((credits := options.pop("budget_credits")) is None) != (options["budget"] is None):
         raise click.UsageError("--budget and --budget-credits go together.")
     if credits is not None:
@@ -68,18 +66,15 @@ def warn_of_backslash_n(*prompts: object) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar() -> "Iterator[tuple[Callable[[Progress], None], Callable[[str], None]]]":
+def progress_bar() -> Iterator[tuple[Callable[[Progress], None], Callable[[str], None]]]:
     if not sys.stderr.isatty():
         yield (lambda progress: None), lambda text: click.echo(text, err=True)
         return
-    from rich import progress as rich
-    from rich.console import Console
-
     columns = (rich.BarColumn(), rich.MofNCompleteColumn(), rich.TimeRemainingColumn(), "{task.description}")
     with rich.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("checking the input", total=None)
 
-        def update(now: "Progress") -> None:
+        def update(now: Progress) -> None:
             text = f"{now.credits:,.4g} credits, {now.failed:,} failed"
             bar.update(task, completed=now.done, total=now.total, description=text)
 

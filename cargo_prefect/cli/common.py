@@ -1,20 +1,19 @@
-"""What the commands share. Everything heavy is imported when a command runs, not when it is listed."""
+"""What the commands share. Heavy imports are lazy, so that listing the commands is quick."""
 
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import click
+lazy from prefect.blocks.system import Secret
 
 from cargo_prefect.api.environment import credentials_from_env
 from cargo_prefect.api.errors import InputError
-
-if TYPE_CHECKING:
-    from cargo_prefect.api.client import CargoClient
-
-T = TypeVar("T")
+lazy from cargo_prefect.agents.spec_file import read_yaml
+lazy from cargo_prefect.api.client import CargoClient
+lazy from cargo_prefect.blocks import CargoCredentials
 
 credential_options = click.option(
     "--block", metavar="NAME", help="Use this saved CargoCredentials block, not the CARGO_* variables."
@@ -24,7 +23,7 @@ schema_option = click.option(
 )
 
 
-def option_group(*options: Callable[[Any], Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def option_group[T](*options: Callable[[Any], Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """One decorator for several options, which keep their order in the help."""
 
     def decorate(command: Callable[..., T]) -> Callable[..., T]:
@@ -55,29 +54,21 @@ def journal_location(journal: str | None, block: str | None) -> Any:
         return journal
     if journal is not None:
         raise InputError("Give --journal or --journal-block, not both.")
-    from prefect.blocks.system import Secret
-
     return load_block(Secret, block)
 
 
 def read_schema(file: str | None) -> Any:
     if file is None:
         return None
-    from cargo_prefect.agents.spec_file import read_yaml
-
     if not isinstance(schema := read_yaml(Path(file)).value, dict):
         raise InputError(f"{file} does not hold a JSON Schema, which is an object.")
     return schema
 
 
-def make_client(block: str | None) -> "CargoClient":
+def make_client(block: str | None) -> CargoClient:
     if block is None:
         credentials = credentials_from_env()
-        from cargo_prefect.api.client import CargoClient
-
         return CargoClient(*credentials)
-    from cargo_prefect.blocks import CargoCredentials
-
     loaded: CargoCredentials = load_block(CargoCredentials, block)
     return loaded.get_client()
 
@@ -89,7 +80,7 @@ def load_block(kind: Any, name: str) -> Any:
         raise InputError(f"Cannot load the {kind.__name__} block {name!r}: {error}") from None
 
 
-def run_with_client(block: str | None, work: "Callable[[CargoClient], Awaitable[T]]") -> T:
+def run_with_client[T](block: str | None, work: Callable[[CargoClient], Awaitable[T]]) -> T:
     client = make_client(block)
 
     async def run() -> T:

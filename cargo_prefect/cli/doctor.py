@@ -4,9 +4,11 @@ import asyncio
 import platform
 import signal
 from importlib.metadata import version
-from typing import TYPE_CHECKING
 
 import click
+lazy import httpx
+lazy from prefect.client.orchestration import get_client
+lazy from prefect.settings import get_current_settings
 
 from cargo_prefect.api.environment import DEFAULT_BASE_URL
 from cargo_prefect.cli.common import (
@@ -18,9 +20,12 @@ from cargo_prefect.cli.common import (
     run_with_client,
 )
 from cargo_prefect.version import __version__
-
-if TYPE_CHECKING:
-    from cargo_prefect.api.client import CargoClient
+lazy from cargo_prefect.api.client import CargoClient
+lazy from cargo_prefect.doctor.checks import Check
+lazy from cargo_prefect.doctor.report import Report
+lazy from cargo_prefect.doctor.run import CHECKS, examine
+lazy from cargo_prefect.doctor.sandbox import DoctorOptions
+lazy from cargo_prefect.doctor.verdicts import Broken, NotTried
 
 # An outage should be reported, not waited out once for each check.
 _PATIENCE = 15.0
@@ -53,11 +58,6 @@ def doctor(
     Without --spend, nothing is written on Cargo. With it, about 15 short messages and four batch records
     are paid for, and what was made is removed. The report holds no secret and no name of yours.
     """
-    from cargo_prefect.doctor.checks import Check
-    from cargo_prefect.doctor.report import Report
-    from cargo_prefect.doctor.run import CHECKS, examine
-    from cargo_prefect.doctor.sandbox import DoctorOptions
-
     location = journal_location(journal, journal_block)
     options = DoctorOptions(spend=spend, model=model, journal=location, heartbeat_interval=heartbeat_interval)
     prefect = Check(
@@ -65,7 +65,7 @@ def doctor(
     )
     report = Report()
 
-    async def work(client: "CargoClient") -> None:
+    async def work(client: CargoClient) -> None:
         client.patience = _PATIENCE
         service = "Cargo" if client.base_url == DEFAULT_BASE_URL else "another address than Cargo's"
         click.echo(
@@ -92,12 +92,6 @@ def doctor(
 
 
 def _prefect() -> str:
-    import httpx
-    from prefect.client.orchestration import get_client
-    from prefect.settings import get_current_settings
-
-    from cargo_prefect.doctor.verdicts import Broken, NotTried
-
     settings = get_current_settings()
     if not settings.api.url:
         # Asking for a client now would start a server.

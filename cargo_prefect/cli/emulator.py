@@ -7,6 +7,7 @@ import click
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.loading import load_function
+lazy from cargo_prefect.emulator import Emulator
 
 
 @click.command()
@@ -24,8 +25,6 @@ from cargo_prefect.loading import load_function
 )
 def emulator(port: int, latency: float, credits: float, responder: str | None) -> None:
     """Serve a local, emulated Cargo until interrupted. It starts with one agent, named Assistant."""
-    from cargo_prefect.emulator import Emulator
-
     respond = load_function(responder, "the responder") if responder else None
     try:
         cargo = Emulator(respond, port=port, latency=latency, credits=credits).start()

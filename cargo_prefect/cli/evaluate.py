@@ -25,6 +25,10 @@ from cargo_prefect.cli.common import (
     schema_option,
 )
 from cargo_prefect.cli.tables import source_options, use_tables
+lazy from cargo_prefect.agents.candidates import evaluate_agent
+lazy from cargo_prefect.agents.spec_file import read_yaml
+lazy from cargo_prefect.batch.options import Hooks
+lazy from cargo_prefect.evaluation.options import Evaluation
 
 
 @click.command()
@@ -66,10 +70,6 @@ def eval(
     **options: Any,
 ) -> None:
     """Measure an agent and variants of it on the rows in LABELLED. A repeat pays only for what is new."""
-    from cargo_prefect.agents.candidates import evaluate_agent
-    from cargo_prefect.batch.options import Hooks
-    from cargo_prefect.evaluation.options import Evaluation
-
     use_tables(options)
     evaluation = Evaluation(**use_shared_options(options), expected=_label_columns(expected))
     named = [*(_read_candidates(candidates).items() if candidates else ()), *map(_parse_candidate, candidate)]
@@ -118,8 +118,6 @@ def _parse_candidate(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def _read_candidates(file: str) -> dict[str, Any]:
-    from cargo_prefect.agents.spec_file import read_yaml
-
     if not isinstance(candidates := read_yaml(Path(file)).value, dict):
         raise InputError(f"{file} must give each candidate's changes, such as 'sol: {{model: gpt-6-sol}}'.")
     return {str(name): changes or {} for name, changes in candidates.items()}

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from typing import TYPE_CHECKING
 
 import click
 
@@ -15,9 +14,10 @@ from cargo_prefect.cli.common import (
     printable,
     run_with_client,
 )
-
-if TYPE_CHECKING:
-    from cargo_prefect.batch.journal.database import Database
+lazy from cargo_prefect.batch.budget_files import BudgetFiles
+lazy from cargo_prefect.batch.jobs import cancel_job, forget_job, no_such_job, prune_jobs, show_job
+lazy from cargo_prefect.batch.journal.catalog import list_jobs
+lazy from cargo_prefect.batch.journal.database import Database
 
 _STATES = {
     "answered": "stored answers, including any that an edit has superseded",
@@ -32,9 +32,7 @@ _STATES = {
 }
 
 
-def _open(journal: str | None, block: str | None) -> "contextlib.closing[Database]":
-    from cargo_prefect.batch.journal.database import Database
-
+def _open(journal: str | None, block: str | None) -> contextlib.closing[Database]:
     return contextlib.closing(Database(journal_location(journal, block), create=journal is None))
 
 
@@ -47,8 +45,6 @@ def jobs() -> None:
 @journal_options
 def list_(journal: str | None, journal_block: str | None) -> None:
     """One line for each job, the most recently used first."""
-    from cargo_prefect.batch.journal.catalog import list_jobs
-
     with _open(journal, journal_block) as database:
         found = [job for job in list_jobs(database) if not job.is_unused]
     if not found:
@@ -60,7 +56,7 @@ def list_(journal: str | None, journal_block: str | None) -> None:
         lines.append((job.name, job.agent_name or "", *counts, f"{job.last_used:%Y-%m-%d %H:%M}"))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        click.echo(printable("  ".join(map(str.ljust, line, widths)).rstrip()))
+        click.echo(printable("  ".join(map(str.ljust, line, widths, strict=True)).rstrip()))
 
 
 @jobs.command()
@@ -69,9 +65,6 @@ def list_(journal: str | None, journal_block: str | None) -> None:
 @credential_options
 def show(job: str, journal: str | None, journal_block: str | None, block: str | None) -> None:
     """The state of JOB's records, and what it has cost. With credentials, on every machine."""
-    from cargo_prefect.batch.jobs import no_such_job, show_job
-    from cargo_prefect.batch.journal.catalog import list_jobs
-
     if block or os.environ.get("CARGO_API_TOKEN"):
         location = journal_location(journal, journal_block)
         matches = [run_with_client(block, lambda client: show_job(client, job, journal=location))]
@@ -102,8 +95,6 @@ def show(job: str, journal: str | None, journal_block: str | None, block: str | 
 @credential_options
 def cancel(job: str, journal: str | None, journal_block: str | None, block: str | None) -> None:
     """Stop JOB's runs and cancel its open records on Cargo. Running it again resumes it."""
-    from cargo_prefect.batch.jobs import cancel_job
-
     location = journal_location(journal, journal_block)
     count = run_with_client(block, lambda client: cancel_job(client, job, journal=location))
     click.echo(f"Cancelled {count:,} open records.")
@@ -118,8 +109,6 @@ def cancel(job: str, journal: str | None, journal_block: str | None, block: str 
 @credential_options
 def forget(job: str, journal: str | None, journal_block: str | None, block: str | None) -> None:
     """Drop JOB's answers for good, so that running it again asks afresh."""
-    from cargo_prefect.batch.jobs import forget_job
-
     location = journal_location(journal, journal_block)
     run_with_client(block, lambda client: forget_job(client, job, journal=location))
     click.echo(f"Forgot job {job!r}.")
@@ -132,8 +121,6 @@ def forget(job: str, journal: str | None, journal_block: str | None, block: str 
 @credential_options
 def budget(name: str, reset: bool, yes: bool, block: str | None) -> None:
     """What each job has spent from the budget NAME."""
-    from cargo_prefect.batch.budget_files import BudgetFiles
-
     info = run_with_client(block, lambda client: BudgetFiles(client, name).describe())
     held = f", and {info.held:,.6g} more are held for open records" if info.held else ""
     click.echo(f"Budget {name!r}: {info.spent:,.6g} of {info.credits:,.6g} credits are spent{held}.")
@@ -149,8 +136,6 @@ def budget(name: str, reset: bool, yes: bool, block: str | None) -> None:
 @journal_options
 def prune(older_than: float, journal: str | None, journal_block: str | None) -> None:
     """Drop old jobs from the journal. Their answers come back from Cargo when they next run."""
-    from cargo_prefect.batch.jobs import prune_jobs
-
     with _open(journal, journal_block) as database:
         pruned = prune_jobs(database, older_than)
     click.echo(f"Pruned {', '.join(map(repr, pruned)) or 'no jobs'}.")

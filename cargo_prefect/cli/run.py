@@ -24,6 +24,9 @@ from cargo_prefect.cli.common import (
     schema_option,
 )
 from cargo_prefect.cli.tables import source_options, target_options, use_tables
+lazy from cargo_prefect.batch.estimate import estimate_batch
+lazy from cargo_prefect.batch.options import BatchRequest, Hooks, Packing
+lazy from cargo_prefect.batch.runner import run_batch
 
 
 @click.command()
@@ -73,10 +76,6 @@ def run(block: str | None, estimate: int | None, **options: Any) -> None:
     use_tables(options)
     if options["to"] is None and not (options["dry_run"] or estimate is not None):
         raise click.UsageError("Missing option '--to'.")
-    from cargo_prefect.batch.estimate import estimate_batch
-    from cargo_prefect.batch.options import BatchRequest, Hooks, Packing
-    from cargo_prefect.batch.runner import run_batch
-
     if (min_agreement := options.pop("min_agreement")) is not None:
         if options["pack"] is None:
             raise click.UsageError("--min-agreement needs --pack.")

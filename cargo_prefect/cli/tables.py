@@ -3,8 +3,10 @@
 from typing import Any
 
 import click
+lazy from prefect.blocks.system import Secret
 
 from cargo_prefect.cli.common import load_block, option_group
+lazy from cargo_prefect.records import Query, Table
 
 source_options = option_group(
     click.option(
@@ -44,11 +46,7 @@ def use_tables(options: dict[str, Any]) -> None:
         return
     if not (url or block):
         raise click.UsageError("A table or a query needs --database or --database-block.")
-    from cargo_prefect.records import Query, Table
-
     if block:
-        from prefect.blocks.system import Secret
-
         url = load_block(Secret, block)
     if source is not None:
         options["records"] = Table(url, source, key=key or None)

@@ -56,7 +56,7 @@ async def token(sandbox: Sandbox) -> str:
 async def workspace(sandbox: Sandbox) -> str:
     try:
         await sandbox.client.get_workspace()
-    except (InputError, PermissionDeniedError):
+    except InputError, PermissionDeniedError:
         if sandbox.client.workspace_uuid:
             raise Broken(
                 "The token is not for the workspace uuid that was given, or may not read it."
@@ -143,7 +143,7 @@ async def not_found(sandbox: Sandbox) -> str:
         await sandbox.client.get_chat(str(uuid.uuid4()))
     except NotFoundError as error:
         return explain(error)
-    except (AuthenticationError, PermissionDeniedError):
+    except AuthenticationError, PermissionDeniedError:
         raise
     except APIError as error:
         raise Broken(explain(error)) from None

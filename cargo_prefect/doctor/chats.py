@@ -248,7 +248,7 @@ async def deleted_chats(sandbox: Sandbox) -> str:
         raise Broken("A deleted chat is listed like any other.")
     try:
         await sandbox.send(chat, echo(WORDS[0]))
-    except (AuthenticationError, OutOfCreditsError):
+    except AuthenticationError, OutOfCreditsError:
         raise
     except APIError as error:
         return explain(error)

@@ -5,7 +5,7 @@ import contextlib
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from cargo_prefect.api.base import JSON, PAGE_SIZE, payload
 from cargo_prefect.api.batches import Batch
@@ -30,8 +30,6 @@ from cargo_prefect.chat.post import (
     post,
 )
 from cargo_prefect.doctor.verdicts import NotTried
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,13 +63,13 @@ class Sandbox:
         self._questions: set[str] = set()
         self._results: dict[object, Any] = {}
 
-    async def write(self, kind: str, request: Coroutine[Any, Any, T]) -> T:
+    async def write[T](self, kind: str, request: Coroutine[Any, Any, T]) -> T:
         """An interruption lets the request finish, or what it makes could appear after the clean-up."""
         self.attempted.add(kind)
         self.writes.append(task := asyncio.create_task(request))
         return await asyncio.shield(task)
 
-    async def once(self, experiment: Callable[["Sandbox"], Awaitable[T]]) -> T:
+    async def once[T](self, experiment: Callable[[Sandbox], Awaitable[T]]) -> T:
         """The result of an experiment that several checks read. It is paid for once, even if it fails."""
         if experiment not in self._results:
             self._results[experiment] = NotTried("It shares an experiment that broke off above.")
@@ -84,7 +82,7 @@ class Sandbox:
             raise result
         return result
 
-    async def until(self, look: Callable[[], Awaitable[T | None]], limit: float) -> T | None:
+    async def until[T](self, look: Callable[[], Awaitable[T | None]], limit: float) -> T | None:
         """Repeat `look` until it finds something, or for `limit` seconds."""
         polling = Polling(limit, lambda waited: min(5.0, max(0.25, waited / 3)), sleep=self.options.sleep)
         return await poll_until(look, polling)

@@ -1,7 +1,5 @@
 """What an emulated agent is asked, and what it says."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import exp

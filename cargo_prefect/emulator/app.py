@@ -1,7 +1,5 @@
 """The ASGI application: injects faults, checks a request, runs its route and logs it."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Callable

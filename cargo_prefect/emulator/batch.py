@@ -4,8 +4,6 @@ Records and answers are kept compressed, and each run is only an index into a fe
 million of them fit in tens of megabytes.
 """
 
-from __future__ import annotations
-
 import csv
 import io
 import re

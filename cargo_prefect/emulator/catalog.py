@@ -1,7 +1,5 @@
 """What a new workspace starts with: language models, connectors and templates."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from .world import Json, Refusal, World, iso

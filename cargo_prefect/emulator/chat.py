@@ -1,7 +1,5 @@
 """Chats and their messages. A message's state follows from its timestamps, so nothing runs for it."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from math import inf

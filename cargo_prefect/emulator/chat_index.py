@@ -1,10 +1,8 @@
 """Look-ups over many chats, so that `chats/list` does not visit them all."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from operator import attrgetter
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 FINAL = frozenset({"success", "error", "cancelled"})
 _CREATED = attrgetter("created_ms")
@@ -25,10 +23,7 @@ class Indexed(Protocol):
     def status(self, now: float) -> str | None: ...
 
 
-C = TypeVar("C", bound=Indexed)
-
-
-class ChatIndex(Generic[C]):
+class ChatIndex[C: Indexed]:
     def __init__(self) -> None:
         self.by_uuid: dict[str, C] = {}
         self.deleted: dict[str, C] = {}

@@ -1,7 +1,5 @@
 """Starting an emulator, and steering it from a test."""
 
-from __future__ import annotations
-
 import pickle
 import subprocess
 import sys
@@ -10,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from threading import Lock
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Self, TypedDict, Unpack, cast
 
 from . import catalog, operations
 from .answers import Responder
@@ -20,8 +18,6 @@ from .quirks import Quirks
 from .server import Server
 from .state import EmulatorState
 from .world import Charge, Json, RequestRecord, Settings
-
-T = TypeVar("T")
 
 
 class Options(TypedDict, total=False):
@@ -62,7 +58,7 @@ class Controls(ABC):
     def stop(self) -> None: ...
 
     @abstractmethod
-    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def _call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs `function(world, *arguments)` wherever the world is."""
 
     def __enter__(self) -> Self:
@@ -214,7 +210,7 @@ class Emulator(Controls):
             self._server.stop()
             self._server = None
 
-    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def _call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         with self._world.lock:
             self._world.tick()
             return function(self._world, *arguments)
@@ -261,7 +257,7 @@ class EmulatorProcess(Controls):
             raise TypeError("A responder runs in this process: use Emulator, not EmulatorProcess.")
         super().configure(**changes)
 
-    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def _call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return cast(T, self._exchange((function, arguments)))
 
     def _exchange(self, message: object) -> Any:
@@ -273,7 +269,7 @@ class EmulatorProcess(Controls):
                 child.stdin.write(pickle.dumps(message))
                 child.stdin.flush()
                 result = pickle.load(child.stdout)
-        except (EOFError, BrokenPipeError):
+        except EOFError, BrokenPipeError:
             self.stop()
             raise RuntimeError("The emulator's process has ended; its error output says why.") from None
         if isinstance(result, Exception):

@@ -1,7 +1,5 @@
 """Failures to inject between a client and the emulated service."""
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass
 from random import Random

@@ -1,7 +1,5 @@
 """What the control methods do to a world. They are plain functions so that a pipe can carry their names."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from random import Random
 

@@ -1,7 +1,5 @@
 """Reading a message that holds several prompts, and answering it as a careless model might."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from random import Random
@@ -51,7 +49,7 @@ def item_schema(schema: dict[str, Any] | None) -> dict[str, Any] | None:
     try:
         fields = schema["properties"]["answers"]["items"]["properties"]  # type: ignore[index]
         return dict(fields["answer"]) if fields.keys() == {"id", "answer"} else None
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         return None
 
 

@@ -1,9 +1,8 @@
 """The pieces that several routes' payloads share. A key that a payload does not list is refused."""
 
-from typing import Annotated, Any, Literal, NotRequired, Required
+from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 from pydantic import ConfigDict, Field, with_config
-from typing_extensions import TypedDict
 
 Object = dict[str, Any]
 Name = Annotated[str, Field(min_length=1)]

@@ -1,7 +1,5 @@
 """Switches for everything about the real service that is unknown or only inferred."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, replace
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Writes one example of each shape of exchange, for the conformance check to type-check."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Hashable

@@ -1,13 +1,11 @@
 """The table of routes, and the checks on what a request carries."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from re import Pattern
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from starlette.responses import Response
@@ -32,7 +30,6 @@ class Call:
 
 Result = Json | tuple[int, Json] | Response | None
 Handler = Callable[[EmulatorState, Call], Result]
-H = TypeVar("H", bound=Handler)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +52,7 @@ ROUTES: dict[str, Endpoint] = {}
 _PATTERNS: dict[str, list[tuple[Pattern[str], Endpoint]]] = {}
 
 
-def route(
+def route[H: Handler](
     name: str, *, query: type = Empty, body: type | None = Empty, writes: bool | None = None
 ) -> Callable[[H], H]:
     """Registers a handler. `body=None` takes raw bytes; anything but a GET writes unless it says not."""

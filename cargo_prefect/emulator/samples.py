@@ -4,8 +4,6 @@ Each value depends only on a seed and its own place in the document, so neither 
 schema's keys nor inlining its references changes the result.
 """
 
-from __future__ import annotations
-
 import re
 import string
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Serves a world on two loopback ports, one for the API and one for downloads."""
 
-from __future__ import annotations
-
 import asyncio
 import socket
 from concurrent.futures import Future

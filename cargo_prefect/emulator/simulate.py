@@ -1,7 +1,5 @@
 """Turns a prompt into its outcome: the answer, how long it takes and what it costs."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The limits that OpenAI's strict mode puts on a JSON Schema."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The emulated workspace: its settings, clock, entities and ledger."""
 
-from __future__ import annotations
-
 import heapq
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +9,7 @@ from itertools import count, islice
 from math import inf
 from random import Random
 from threading import RLock
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from .answers import Responder
 from .faults import ArmedFault, RateLimit, SlidingRateLimit
@@ -19,7 +17,6 @@ from .packs import PackFaults, items_in
 from .quirks import Quirks
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
 # Ids come from their own generator: seeding the global one must not make two workspaces alike.
 _IDS = Random()
@@ -52,7 +49,7 @@ class Refusal(Exception):
         self.status, self.reason, self.message = status, reason, message
 
 
-def find(entities: Mapping[str, T], key: str, noun: str) -> T:
+def find[T](entities: Mapping[str, T], key: str, noun: str) -> T:
     if key not in entities:
         raise Refusal(404, f"{noun}NotFound")
     return entities[key]
@@ -219,10 +216,10 @@ class World:
         if uuid is not None and find(self.folders, uuid, "folder")["kind"] != kind:
             raise Refusal(404, "folderNotFound")
 
-    def ordered(self, oldest_first: list[T]) -> Iterator[T]:
+    def ordered[T](self, oldest_first: list[T]) -> Iterator[T]:
         return reversed(oldest_first) if self.quirks.newest_first else iter(oldest_first)
 
-    def page(self, items: Iterable[T], query: Json) -> list[T]:
+    def page[T](self, items: Iterable[T], query: Json) -> list[T]:
         cap, offset = self.quirks.page_cap, 0 if self.quirks.ignores_offset else query.get("offset", 0)
         return list(islice(items, offset, offset + min(query.get("limit", cap), cap)))
 

@@ -5,6 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+lazy import rich.box
+lazy import rich.console
+lazy import rich.table
+
 from cargo_prefect import markup
 from cargo_prefect.evaluation.results import CandidateResult, Difference
 
@@ -137,10 +141,6 @@ def as_text(block: Block) -> str:
 
 
 def _table_text(table: Table) -> str:
-    import rich.box
-    import rich.console
-    import rich.table
-
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in table.columns:
         drawn.add_column(markup.plain(column), overflow="fold")

@@ -1,9 +1,7 @@
 """Cutting a stream of rows into pages, so that memory stays flat however large each row is."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 PAGE_BYTES = 4_000_000
 _CELL_BYTES = 50
@@ -22,7 +20,7 @@ def size_of(cells: Iterable[Any]) -> int:
     return size
 
 
-def in_pages(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+def in_pages[T](items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
     """The items in lists of up to `most`, each of which ends once it has `PAGE_BYTES`."""
     page: list[T] = []
     total = 0

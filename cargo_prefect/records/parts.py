@@ -73,7 +73,7 @@ class Part:
     def _read(self, packed: Any) -> bytes:
         try:
             return bytes(packed.read(1 << 20))
-        except (OSError, EOFError, zlib.error, lzma.LZMAError):
+        except OSError, EOFError, zlib.error, lzma.LZMAError:
             raise InputError(
                 f"Cannot read {self.name}: it is cut short, damaged, or not a {self.file.suffix} file."
             ) from None

@@ -91,7 +91,7 @@ class Prompt:
             return self.function.try_render(row)
         return self._format % tuple(map(as_shown, self._cells(row)))
 
-    def is_renaming_of(self, other: "Prompt") -> bool:
+    def is_renaming_of(self, other: Prompt) -> bool:
         """Whether two templates are the same but for the names of their fields."""
 
         def pattern(prompt: Prompt) -> tuple[str, list[int]]:

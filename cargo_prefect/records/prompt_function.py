@@ -13,7 +13,7 @@ def source_of(function: Callable[..., Any]) -> str:
     """A function's own code, as far as Python can show it."""
     try:
         return inspect.getsource(function)
-    except (OSError, TypeError):
+    except OSError, TypeError:
         code = getattr(function, "__code__", None)
         return repr(code and (code.co_code, [c for c in code.co_consts if isinstance(c, str)]))
 

@@ -70,7 +70,7 @@ def read_json(path: str, reading: Reading) -> Numbered:
             yield line, row
 
 
-def _array(scanner: "_Scanner", reading: Reading) -> Numbered:
+def _array(scanner: _Scanner, reading: Reading) -> Numbered:
     reading.may_be_empty = scanner.take("[")
     if not scanner.take("]"):
         yield scanner.record()

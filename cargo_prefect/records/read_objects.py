@@ -91,7 +91,7 @@ def arrow_rows(arrow: Any, batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
                 column = column.cast(arrow.timestamp("us", column.type.tz))
         try:
             return column.to_pylist()
-        except (ValueError, OverflowError):  # Finer or later than Python's dates and times go.
+        except ValueError, OverflowError:  # Finer or later than Python's dates and times go.
             return column.cast(arrow.string()).to_pylist()
 
     for batch in batches:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+lazy from pyarrow import compute
+
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records import limits
 from cargo_prefect.records.read_objects import BATCH_BYTES, BATCH_ROWS, arrow_rows, read_tuples
@@ -23,7 +25,7 @@ def read_parquet(path: str, reading: Reading) -> Numbered:
             encoded = parquet.ParquetFile(stream, metadata=file.metadata, read_dictionary=texts, **options)
             batches = _batches(arrow, file, encoded, os.path.getsize(path), reading.name)
             yield from read_tuples(file.schema_arrow.names, arrow_rows(arrow, batches), reading)
-        except (arrow.ArrowException, OSError, UnicodeError):
+        except arrow.ArrowException, OSError, UnicodeError:
             raise InputError(f"Cannot read {reading.name}: it is empty, damaged, or not Parquet.") from None
 
 
@@ -60,8 +62,6 @@ def _stored_bytes(group: Any, name: str) -> int:
 def _longest(arrow: Any, column: Any) -> int:
     """The bytes of the longest text in each of a column's dictionaries."""
     if isinstance(column, arrow.DictionaryArray):
-        from pyarrow import compute
-
         is_text = column.dictionary.type in (arrow.string(), arrow.binary(), arrow.large_string())
         return int(is_text and (compute.max(compute.binary_length(column.dictionary)).as_py() or 0))
     if isinstance(column, arrow.StructArray):

@@ -6,6 +6,8 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, Self
 
+lazy from xlfmt import format_value
+
 # Digits with leading zeros or in groups, as in 00000 or (###) ###-####, and no decimals or thousands.
 _IDENTIFIER = re.compile(r"(?!.*(?:[%/]|[0#][.,]|[.,][0#]|[eE][+-])).*(?:0[0#]|[0#][-\\\" )]+[0#])")
 _BARE_NUMBER = re.compile(r"-?(?:0|[1-9][\d,]*)(?:\.\d+)?|\((?:0|[1-9][\d,]*)(?:\.\d+)?\)")
@@ -22,8 +24,6 @@ class Formatted:
 
     @cached_property
     def _shown(self) -> str:
-        from xlfmt import format_value
-
         text = str(format_value(self.stored, self.code)).strip()
         if not text:  # A format can hide a number.
             return repr(self.stored)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
-from typing import Any, Protocol, TypeAlias, get_args, runtime_checkable
+from typing import Any, Protocol, get_args, runtime_checkable
 
 from cachetools import LRUCache
 
@@ -26,6 +26,7 @@ from cargo_prefect.records.read_parquet import read_parquet
 from cargo_prefect.records.reader import Links, Numbered, Reading
 from cargo_prefect.records.sql.table import Query, Table
 from cargo_prefect.records.storage import DataFile
+lazy from cargo_prefect.records.sql.read import read_sql
 
 
 @runtime_checkable
@@ -43,9 +44,7 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-Records: TypeAlias = (
-    str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Frame | ArrowStream | Table | Query
-)
+type Records = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Frame | ArrowStream | Table | Query
 
 _READERS: dict[str, Callable[[str, Reading], Numbered]] = {
     ".csv": read_csv,
@@ -109,7 +108,7 @@ class Source:
         except LookupError:
             raise InputError(f"Unknown `encoding` {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'.") from None
 
-    def __iter__(self) -> Generator[tuple[int, dict[str, Any]], None, None]:
+    def __iter__(self) -> Generator[tuple[int, dict[str, Any]]]:
         """Read the records. Closing or dropping the generator releases the file or the connection."""
         if self._file:
             self._parts = []
@@ -122,8 +121,6 @@ class Source:
                     part.refuse_as_empty()
                     self._parts[-1].may_be_empty = True
         elif isinstance(self._records, Table | Query):
-            from cargo_prefect.records.sql.read import read_sql
-
             yield from read_sql(self._records, self._reading)
         else:
             records = self._records

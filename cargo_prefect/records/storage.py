@@ -14,6 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+lazy from fsspec.core import url_to_fs
+lazy from fsspec.implementations.local import LocalFileSystem
+
 from cargo_prefect.api.errors import InputError, near_matches
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
@@ -58,9 +61,6 @@ class DataFile:
         self.suffix = os.path.splitext(self.name)[1].lower()
 
     def _connect(self, url: str) -> None:
-        from fsspec.core import url_to_fs
-        from fsspec.implementations.local import LocalFileSystem
-
         with self._explained("open", Exception):
             try:
                 fs, self.path = url_to_fs(url)
@@ -84,7 +84,7 @@ class DataFile:
         except caught as error:
             raise InputError(f"Cannot {verb} {self.label}: {cause_of(error)}.") from None
 
-    def _at(self, path: str) -> "DataFile":
+    def _at(self, path: str) -> DataFile:
         """Another path in the same store."""
         other = copy.copy(self)
         other.path, other.label = path, self._fs.unstrip_protocol(path) if self._fs else path
@@ -92,7 +92,7 @@ class DataFile:
         other.suffix = os.path.splitext(other.name)[1].lower()
         return other
 
-    def folder(self) -> "DataFile":
+    def folder(self) -> DataFile:
         return self._at(os.path.dirname(self.path))
 
     def is_pattern(self) -> bool:
@@ -105,7 +105,7 @@ class DataFile:
             return not self._web and bool(self._fs.isdir(self.path))
         return False
 
-    def glob(self) -> list["DataFile"]:
+    def glob(self) -> list[DataFile]:
         """The files that match. Only `*` and `**` are special."""
         pattern = glob.escape(self.path).replace("[*]", "*")
         with self._explained("read"):
@@ -114,7 +114,7 @@ class DataFile:
             found = self._fs.glob(pattern, detail=True)
         return [self._at(path) for path, about in found.items() if about["type"] == "file"]
 
-    def entries(self) -> list[tuple["DataFile", bool]]:
+    def entries(self) -> list[tuple[DataFile, bool]]:
         """What this folder holds, and whether each is a folder."""
         with self._explained("read"):
             if self._fs is None:
@@ -130,14 +130,14 @@ class DataFile:
             return bool(self._fs.exists(path)) if self._fs else os.path.exists(path)
         return False
 
-    def is_in_store_of(self, other: "DataFile") -> bool:
+    def is_in_store_of(self, other: DataFile) -> bool:
         return bool(self._fs == other._fs)
 
     def exists(self) -> bool:
         with self._explained("read"):
             return bool(self._fs.exists(self.path)) if self._fs else os.path.exists(self.path)
 
-    def is_same(self, other: "DataFile") -> bool:
+    def is_same(self, other: DataFile) -> bool:
         if self._fs is None and other._fs is None:
             with suppress(OSError):
                 return os.path.samefile(self.path, other.path)

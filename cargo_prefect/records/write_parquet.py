@@ -49,7 +49,7 @@ def write_parquet(path: str, described: list[Column], rows: Rows) -> None:
     with open(path, "wb") as file, parquet.ParquetWriter(file, schema) as writer:
         group, size = [], 0
         for batch in _batches(columns, rows):
-            group.append(arrow.Table.from_arrays(list(map(array, batch, types)), schema=schema))
+            group.append(arrow.Table.from_arrays(list(map(array, batch, types, strict=True)), schema=schema))
             size += group[-1].get_total_buffer_size()
             if size > _GROUP_BYTES:
                 writer.write_table(arrow.concat_tables(group))
@@ -86,7 +86,7 @@ class _Survey:
         self._largest = self._whole_digits = self._scale = 0
 
     @cached_property
-    def _items(self) -> "_Survey":
+    def _items(self) -> _Survey:
         return _Survey(self._item_schema)
 
     def add(self, cells: list[Any]) -> None:

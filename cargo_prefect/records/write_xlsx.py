@@ -7,6 +7,8 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
+lazy from xlsxwriter.utility import xl_rowcol_to_cell
+
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records.cells import as_text, encodable, tolerant
 from cargo_prefect.records.sheet_cells import Formatted
@@ -83,8 +85,6 @@ class _Sheet:
 
     def _spill(self, row: int, column: int, text: str) -> None:
         """One row of the Overflow sheet: the cell's address, then the rest of its text."""
-        from xlsxwriter.utility import xl_rowcol_to_cell
-
         if self._overflow is None or self._overflow_row == MAX_ROWS:
             self._overflow = self._book.add_worksheet(None if self._overflow else "Overflow")
             self._overflow.write_row(0, 0, OVERFLOW_HEADER)

@@ -32,7 +32,7 @@ Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
 Render = Callable[[], tuple[str, Any]]
 """Gives an artifact's one-line description, as plain text, and its data."""
 
-_awaited: contextvars.ContextVar[set["Artifact"]] = contextvars.ContextVar("cargo_artifacts")
+_awaited: contextvars.ContextVar[set[Artifact]] = contextvars.ContextVar("cargo_artifacts")
 
 
 class Artifact:

@@ -6,11 +6,12 @@ import inspect
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, cast
 
 from prefect import get_client
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
+from pydantic import BaseModel
 
 from cargo_prefect.api.client import CargoClient
 from cargo_prefect.api.errors import BatchError, EvaluationError, InputError
@@ -20,17 +21,12 @@ from cargo_prefect.batch.estimate import Estimate
 from cargo_prefect.batch.jobs import cancel_abandoned
 from cargo_prefect.batch.options import BatchRequest, Hooks, Paid
 from cargo_prefect.batch.result import BatchResult
-from cargo_prefect.chat.schema import AnswerT
 from cargo_prefect.docstrings import described_args, with_args
 from cargo_prefect.reporting.batches import BatchReport
 from cargo_prefect.reporting.spending import Payment, total_of
 from cargo_prefect.tasks.payments import add_payments, paid_so_far
 from cargo_prefect.tasks.scope import TaskScope, task_scope
 from cargo_prefect.tasks.slots import holding_slots
-
-P = ParamSpec("P")
-Q = TypeVar("Q")
-R = TypeVar("R")
 
 # The root run, attempt and job of each call that has succeeded. Another like it is no retry.
 _finished_calls: set[tuple[str, int, str]] = set()
@@ -50,7 +46,7 @@ class _EstimateRequest(BatchRequest[Any]):
     sample: int = 20
 
 
-def with_fields_of(
+def with_fields_of[**P, Q, R](
     request: Callable[P, Q], function: Callable[[CargoClient, Q], Coroutine[Any, Any, R]]
 ) -> Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]]:
     """`function`, made public with the request's fields as its parameters, so that they are written once.
@@ -71,7 +67,9 @@ def with_fields_of(
     return call
 
 
-async def _run_batch(client: CargoClient, request: BatchRequest[AnswerT]) -> BatchResult[AnswerT]:
+async def _run_batch[AnswerT: BaseModel = Any](
+    client: CargoClient, request: BatchRequest[AnswerT]
+) -> BatchResult[AnswerT]:
     """Run an agent over many records, paying for each prompt once within `job`.
 
     ```python

@@ -10,7 +10,7 @@ import re
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import anyio
 from prefect import State, Task
@@ -29,9 +29,6 @@ from cargo_prefect.markup import plain
 from cargo_prefect.reporting.artifacts import delivered
 from cargo_prefect.tasks.documented import DocumentedTask
 from cargo_prefect.tasks.run_log import log_to_runs
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 # Prefect kills a cancelled run's process 30 s after it has signalled it.
 _CLEAN_UP_SECONDS = 25.0
@@ -86,7 +83,7 @@ def _keep_whole(name: str, value: Any) -> Any:
     return unmapped(value) if isinstance(value, (BaseModel, Mapping)) else value
 
 
-def async_task(
+def async_task[**P, R](
     function: Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]],
 ) -> DocumentedTask[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]]:
     """A task like `function`, with credentials where that takes a client."""
@@ -127,7 +124,7 @@ def _check_credentials(cargo: object, task: str) -> None:
         )
 
 
-async def _with_clean_up(coroutine: Coroutine[Any, Any, R]) -> R:
+async def _with_clean_up[R](coroutine: Coroutine[Any, Any, R]) -> R:
     """Await a coroutine. If this is cancelled, cancel it just once, and let it clean up.
 
     Prefect's async timeouts use anyio, which would cancel every `await` of the clean-up too.
@@ -144,7 +141,7 @@ async def _with_clean_up(coroutine: Coroutine[Any, Any, R]) -> R:
     return task.result()
 
 
-def sync_task(task: Task[P, Coroutine[Any, Any, R]]) -> DocumentedTask[P, R]:
+def sync_task[**P, R](task: Task[P, Coroutine[Any, Any, R]]) -> DocumentedTask[P, R]:
     """The same task, for sync flows."""
 
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -192,7 +189,7 @@ def _run_name(task: str, parameters: Mapping[str, Any]) -> str:
     return f"{task}: {name}" if name else task
 
 
-def run_in_thread(coroutine: Coroutine[Any, Any, R]) -> R:
+def run_in_thread[R](coroutine: Coroutine[Any, Any, R]) -> R:
     """Run on a private loop. A signal or timeout here cancels the coroutine, and lets it clean up."""
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import BaseModel
+
 from cargo_prefect.api.agents import AgentRef
 from cargo_prefect.api.chats import HarnessLike
 from cargo_prefect.api.client import CargoClient
@@ -19,7 +21,7 @@ from cargo_prefect.api.errors import (
 from cargo_prefect.api.once import SETTLE
 from cargo_prefect.chat import wait
 from cargo_prefect.chat.handle import MessageHandle, digest, pair_replies
-from cargo_prefect.chat.schema import AnswerT, SchemaLike, SchemaOf
+from cargo_prefect.chat.schema import SchemaLike, SchemaOf
 from cargo_prefect.chat.send import send_once
 from cargo_prefect.chat.wait import DEFAULT_TIMEOUT, Reply
 from cargo_prefect.reporting.replies import tally_for
@@ -87,7 +89,7 @@ async def send_message(
                 settle=settle,
                 allow_heartbeat=allow_heartbeat,
             )
-        except (OutcomeUnknownError, asyncio.CancelledError):
+        except OutcomeUnknownError, asyncio.CancelledError:
             if marker:
                 scope.track(repr(marker), lambda client: _cancel_unconfirmed(client, marker, chat, text))
             raise
@@ -101,7 +103,7 @@ async def send_message(
         return await scope.unless_stopped(send(), grace=5.0)
 
 
-async def wait_for_reply(
+async def wait_for_reply[AnswerT: BaseModel = Any](
     client: CargoClient,
     handle: MessageHandle,
     *,
@@ -134,7 +136,7 @@ async def wait_for_reply(
     return reply
 
 
-async def ask(
+async def ask[AnswerT: BaseModel = Any](
     client: CargoClient,
     agent: AgentRef,
     text: str,

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, cast
 from uuid import UUID
 
 from pydantic import TypeAdapter
@@ -20,15 +20,12 @@ from cargo_prefect.tasks.once import CallRecovery, GoneError, TaskCall
 from cargo_prefect.tasks.payments import add_payments, payment
 from cargo_prefect.tasks.scope import task_scope
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 Arguments = dict[str, Any]
 RecoveryFactory = Callable[[CargoClient, Arguments, str], CallRecovery[Any]]
 """Takes a client, a call's arguments, which it may change, and the call's key."""
 
 
-def _once(
+def _once[**P, R](
     function: Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]],
     plan: RecoveryFactory,
     *,
@@ -148,7 +145,7 @@ def _kept_whole(function: Callable[..., Any], *, repeatable: bool = False) -> Re
     return plan
 
 
-def _prompt_task(
+def _prompt_task[**P, R](
     function: Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]],
 ) -> Callable[Concatenate[CargoClient, P], Coroutine[Any, Any, R]]:
     return _once(function, _kept_whole(function), may_bill=True)

@@ -1,14 +1,11 @@
 """The type under which editors see our tasks, so that they show each task's own docstring."""
 
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from prefect import State, Task
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-class DocumentedTask(Task[P, R]):
+class DocumentedTask[**P, R](Task[P, R]):
     """A Prefect task that takes the same calls as any other.
 
     For a task that is not made by a decorator, Pyright shows the docstring of `Task.__call__`. If `__call__`

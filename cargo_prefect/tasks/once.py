@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from cargo_prefect.api.agents import Agent
 from cargo_prefect.api.client import CargoClient
@@ -24,8 +24,6 @@ from cargo_prefect.tasks.ancestry import unseen_attempts
 from cargo_prefect.tasks.calls import Notes, call_key, lasting_notes
 from cargo_prefect.tasks.scope import TaskScope
 
-T = TypeVar("T")
-
 _CLOCK_MARGIN = 5.0
 
 
@@ -38,7 +36,7 @@ async def _certain(client: CargoClient, saved: Any) -> bool | None:
 
 
 @dataclass
-class CallRecovery(Generic[T]):
+class CallRecovery[T]:
     """How a retry gets back the result of a call."""
 
     load: Callable[[Any], Awaitable[T]]
@@ -65,7 +63,7 @@ class TaskCall:
     @classmethod
     async def identify(
         cls, client: CargoClient, scope: TaskScope, name: str, arguments: dict[str, Any]
-    ) -> "TaskCall":
+    ) -> TaskCall:
         """The call that the task `name` is making with these arguments."""
         stable = {key: value.uuid if isinstance(value, Agent) else value for key, value in arguments.items()}
         call = digest(name, (await client.get_workspace()).uuid, mask(stable))
@@ -73,7 +71,9 @@ class TaskCall:
         key = digest(call, await asyncio.to_thread(call_key, scope, call, unseen))
         return cls(client, scope, lasting_notes(scope), name, key)
 
-    async def once(self, create: Callable[[], Awaitable[T]], recovery: CallRecovery[T], settle: float) -> T:
+    async def once[T](
+        self, create: Callable[[], Awaitable[T]], recovery: CallRecovery[T], settle: float
+    ) -> T:
         """Return what an earlier attempt made, or else `create` it."""
         earlier = await asyncio.to_thread(self._notes.read, self.key)
         if "result" in earlier:
@@ -105,7 +105,7 @@ class TaskCall:
         self.intent = None
         return made
 
-    async def find(self, client: CargoClient, recovery: CallRecovery[T], patience: float) -> str | None:
+    async def find[T](self, client: CargoClient, recovery: CallRecovery[T], patience: float) -> str | None:
         """Look on Cargo for what the call made. Raises if that is still unclear after `patience` seconds."""
         if self.intent is None or recovery.search is None:
             return None
@@ -127,7 +127,7 @@ class TaskCall:
             "Nothing was sent again. Retry the run later, or start a new one to repeat the call."
         )
 
-    async def _send(self, create: Callable[[], Awaitable[T]], recovery: CallRecovery[T]) -> T:
+    async def _send[T](self, create: Callable[[], Awaitable[T]], recovery: CallRecovery[T]) -> T:
         if self.intent is None:
             since = self._client.now() - _CLOCK_MARGIN
             intent = {

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from prefect import get_run_logger
@@ -13,8 +13,6 @@ from cargo_prefect.api.client import CargoClient
 from cargo_prefect.reporting.artifacts import Log
 from cargo_prefect.tasks.runs import RunAttempt, local_attempts, logger
 from cargo_prefect.tasks.watch import Cancel, OpenWork, RunWatch, current_watch
-
-T = TypeVar("T")
 
 
 class TaskScope:
@@ -58,7 +56,7 @@ class TaskScope:
         if reason := self._watch.stop_reason(self.attempts):
             raise CancelledRun(f"{reason}, so its open work on Cargo was cancelled.")
 
-    async def unless_stopped(self, work: Coroutine[Any, Any, T], *, grace: float = 0.0) -> T:
+    async def unless_stopped[T](self, work: Coroutine[Any, Any, T], *, grace: float = 0.0) -> T:
         """Await `work`, or raise CancelledRun once the task must stop. It then has `grace` seconds to end."""
         task = asyncio.ensure_future(work)
         interrupted = True

@@ -27,7 +27,7 @@ class Company(BaseModel):
 
 
 class Tree(BaseModel):
-    children: list["Tree"]
+    children: list[Tree]
 
 
 def test_references_are_inlined_and_fields_named_like_keywords_are_kept():

@@ -23,8 +23,8 @@ class Tier(Enum):
 
 class Team(BaseModel):
     name: str = Field(max_length=5)
-    teams: list["Team"]
-    parent: "Team | None"
+    teams: list[Team]
+    parent: Team | None
 
 
 class Company(BaseModel):

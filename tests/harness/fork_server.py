@@ -72,7 +72,7 @@ def serve(listener):
             try:
                 with launcher.makefile("rb") as stream:
                     request = marshal.load(stream)
-            except (EOFError, OSError):  # The launcher was killed.
+            except EOFError, OSError:  # The launcher was killed.
                 launcher.close()
             else:
                 if not (pid := os.fork()):

@@ -15,7 +15,7 @@ from cargo_prefect.records.names import alike, cell_in, is_within
 from cargo_prefect.records.sheet_cells import Formatted
 
 
-def earlier_prompts(definition: Definition, columns: list[str]) -> list["EarlierPrompt"]:
+def earlier_prompts(definition: Definition, columns: list[str]) -> list[EarlierPrompt]:
     """Newest first, as far back as one whose answers may still count. `columns` are the input's."""
     versions = list(definition.earlier)
     while versions and versions[-1].choice == "ask_again":

@@ -176,7 +176,10 @@ class _Matcher:
         respelt = [] if rows is as_read else [at for at, row in enumerate(rows) if row is not as_read[at]]
         for at in respelt:
             texts[at] = self._prompt.try_render(rows[at]) or shown[at]
-        standard, key_of = list(map(self._prompt.standardise, rows, texts)), keyer(self._current.salt)
+        standard, key_of = (
+            list(map(self._prompt.standardise, rows, texts, strict=True)),
+            keyer(self._current.salt),
+        )
         names = keys if standard == shown else list(map(key_of, standard))
         linked = self._links.follow(names)
         same = [{key, name, *linked[name]} for key, name in zip(keys, names, strict=True)]

@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from cargo_prefect.batch.attempt import Attempt
 from cargo_prefect.batch.journal.database import Database
 from cargo_prefect.batch.journal.worker import Changes, Settlement, Worker
 from cargo_prefect.batch.options import JournalLocation
-
-T = TypeVar("T")
 
 _COMMIT_SPACING = 0.01
 
@@ -24,7 +22,7 @@ class AsyncJournal:
     def __init__(self, thread: ThreadPoolExecutor) -> None:
         self._thread = thread
 
-    async def do(self, work: Callable[..., T], *args: Any) -> T:
+    async def do[T](self, work: Callable[..., T], *args: Any) -> T:
         """Run `work` on the journal's thread. It is carried out even if the caller is cancelled."""
         future = asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
         future.add_done_callback(asyncio.Future.exception)  # Or asyncio logs a failure that nobody awaits.

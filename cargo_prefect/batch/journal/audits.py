@@ -52,7 +52,7 @@ class Findings:
     stored_at: float
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Findings":
+    def from_json(cls, fields: dict[str, Any]) -> Findings:
         packs = [
             ComparedPack._make([*facts, list(map(Pair._make, pairs))]) for *facts, pairs in fields["packs"]
         ]

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 from tenacity import (
@@ -28,9 +28,6 @@ from cargo_prefect.batch.journal.schema import FORMAT_VERSION
 from cargo_prefect.batch.options import JournalLocation
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.records.sqlite_version import require_sqlite
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 KEYS: sa.BindParameter[Any] = sa.bindparam("keys", expanding=True)
 """The list in a statement that `by_keys` runs."""
@@ -51,7 +48,7 @@ class _DisconnectedError(JournalError):
     """The database went away, perhaps just after it committed."""
 
 
-def reconnecting(method: Callable[P, T]) -> Callable[P, T]:
+def reconnecting[**P, T](method: Callable[P, T]) -> Callable[P, T]:
     """Repeat a method while PostgreSQL restarts. It must do no harm if its last try did commit."""
 
     @functools.wraps(method)
@@ -189,7 +186,7 @@ def _url(location: str) -> sa.URL:
         raise InputError(f"A journal is a local file or a postgresql:// URL, not {scheme[:20]}://.")
     try:
         return sa.make_url(f"postgresql+psycopg://{rest}")
-    except (sa.exc.ArgumentError, ValueError):
+    except sa.exc.ArgumentError, ValueError:
         raise InputError(
             "The journal's PostgreSQL URL cannot be read. Percent-encode its password."
         ) from None

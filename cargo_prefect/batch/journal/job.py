@@ -78,7 +78,7 @@ class Job:
 
     @classmethod
     @reconnecting
-    def open(cls, database: Database, workspace: str, name: str) -> "Job":
+    def open(cls, database: Database, workspace: str, name: str) -> Job:
         """The job with this name, which is created if it is new."""
         with database.transaction() as connection:
             now = database.now(connection)

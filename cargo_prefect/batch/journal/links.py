@@ -17,7 +17,6 @@ A link leads from a name to a key. Links are only ever added, so two journals' l
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -28,7 +27,6 @@ from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.schema import links, runs
 
 Link = tuple[bytes, bytes]
-T = TypeVar("T")
 
 _ADD_LINKS = BulkInsert(links, ("job", "name", "key", "revision"))
 
@@ -92,7 +90,7 @@ class Links:
             found[name].add(key)
         return found
 
-    def spread(self, found: dict[T, set[bytes]], steps: int) -> dict[T, set[bytes]]:
+    def spread[T](self, found: dict[T, set[bytes]], steps: int) -> dict[T, set[bytes]]:
         """For each set of names, those names and every key that they lead to in so many steps."""
         for _ in range(steps):
             linked = self.follow(key for keys in found.values() for key in keys)

@@ -20,7 +20,7 @@ class Verdict:
     disagreements: list[Pair]
 
     @classmethod
-    def of(cls, findings: Findings, target: float, agree: Callable[[str, str], bool]) -> "Verdict":
+    def of(cls, findings: Findings, target: float, agree: Callable[[str, str], bool]) -> Verdict:
         """A row that failed alone counts as a disagreement, since such rows may be the hard ones.
 
         But it may have met an outage, so a size fails only if it also does without those rows.

@@ -101,7 +101,7 @@ class CheckpointReader:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, LookupError, TypeError, OSError, EOFError, zlib.error):
+        except ValueError, LookupError, TypeError, OSError, EOFError, zlib.error:
             raise JournalError(
                 f"The job's file {self._path} on Cargo is damaged, or was written by a newer release. "
                 "Upgrade cargo-prefect, or delete the file."

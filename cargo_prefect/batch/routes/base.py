@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from cargo_prefect.api.base import JSON
 from cargo_prefect.api.client import CargoClient
@@ -17,8 +17,6 @@ from cargo_prefect.batch.scheduler import Stop
 from cargo_prefect.chat.pack import pack_output
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.wait import ABOUT_THE_TOKEN, read_acknowledged
-
-T = TypeVar("T")
 
 OUT_OF_CREDITS = Stop("credits", "The Cargo workspace is out of credits. Add some, then run the job again.")
 
@@ -52,7 +50,7 @@ class RouteContext:
         """Whether another journal's attempt was cancelled too soon for that to have been its timeout."""
         return attempt.adopted and lasted < 0.9 * self.request.record_timeout
 
-    async def read(self, get: Callable[[str], Awaitable[T]], uuid: str) -> T:
+    async def read[T](self, get: Callable[[str], Awaitable[T]], uuid: str) -> T:
         """Fetch what Cargo has acknowledged. If it keeps refusing, the attempt is left for a later run."""
         try:
             return await read_acknowledged(get, uuid, self.request.settle)

@@ -158,7 +158,7 @@ class _Message(Delivery):
         self._route.read_back = "under way"
         try:
             defect = await find_defect(self._client, self._chat, self._request.settle)
-        except (APIError, UnavailableError):  # That says nothing either way.
+        except APIError, UnavailableError:  # That says nothing either way.
             return None
         finally:
             self._route.read_back = "done"

@@ -115,6 +115,6 @@ class CompletionPoller:
             async with asyncio.timeout(_TRUST):
                 query = {**filters, "offset": offset}
                 reply = await self._client.request("GET", "ai/chats/list", query=query, expect="chats")
-        except (CargoError, TimeoutError):
+        except CargoError, TimeoutError:
             return []
         return [chat["uuid"] for chat in reply["chats"]]

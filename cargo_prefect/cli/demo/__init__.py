@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+lazy from cargo_prefect.cli.demo.pipeline import show
+
 _NEXT = """
 All of this was emulated: no model ran, no request left this machine, and nothing was billed. Matching words
 stood in for every model, so only your own rows can tell what a real one, or packing, does to accuracy.
@@ -35,7 +37,5 @@ def demo() -> None:
             DO_NOT_TRACK="1",
         )
         click.echo("Starting a temporary Prefect server and an emulated Cargo...")
-        from cargo_prefect.cli.demo.pipeline import show
-
         show(Path(folder))
     click.echo(_NEXT)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+lazy from xlsxwriter.utility import xl_rowcol_to_cell
+
 Place = tuple[int, int]
 """A cell's row and column, from 0."""
 Area = tuple[Place, Place]
@@ -43,6 +45,4 @@ def address_of(target: str | None, location: str | None) -> str:
 
 def cell_name(row: int, column: int) -> str:
     """Such as `C2`."""
-    from xlsxwriter.utility import xl_rowcol_to_cell
-
     return str(xl_rowcol_to_cell(row, column))

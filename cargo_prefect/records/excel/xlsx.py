@@ -15,6 +15,9 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from xml.etree import ElementTree
 
+lazy from xlrd.formatting import std_format_strings
+lazy from xlsxwriter.utility import xl_cell_to_rowcol, xl_col_to_name
+
 from cargo_prefect.records import limits
 from cargo_prefect.records.excel.details import Details, Link, changes_numbers
 
@@ -76,8 +79,6 @@ class XlsxFile:
     @cached_property
     def _codes(self) -> dict[bytes, str]:
         """The number format of each cell style that has one."""
-        from xlrd.formatting import std_format_strings
-
         if self._paths.get("styles") not in self._parts:
             return {}
         styles = self._xml(self._paths["styles"])
@@ -172,8 +173,6 @@ def _link_in(formula: bytes, row: int) -> Link:
 
 def _in_usual_form(blocks: Iterator[bytes]) -> Iterator[bytes]:
     """Blocks of a sheet in which each cell begins with its reference, which some programs leave out."""
-    from xlsxwriter.utility import xl_col_to_name
-
     row = column = 0
 
     def rewrite(tag: re.Match[bytes]) -> bytes:
@@ -193,6 +192,4 @@ def _in_usual_form(blocks: Iterator[bytes]) -> Iterator[bytes]:
 @lru_cache(maxsize=limits.MAX_COLUMNS)
 def _index(letters: bytes) -> int:
     """A column's position, from 0."""
-    from xlsxwriter.utility import xl_cell_to_rowcol
-
     return int(xl_cell_to_rowcol(f"{letters.decode()}1")[1])

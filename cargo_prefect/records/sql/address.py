@@ -72,7 +72,7 @@ def label_of(url: sa.URL) -> str:
 def _parse(text: str) -> sa.URL:
     try:
         url = sa.make_url(text.strip())
-    except (sa.exc.ArgumentError, ValueError):
+    except sa.exc.ArgumentError, ValueError:
         url = None
     # After a bare @ in a password, the rest of the password would be taken for the host, and shown.
     # So would a `password=` that is not in the query, or whose value has one.

@@ -37,7 +37,7 @@ class Converter(NamedTuple):
     accepts: frozenset[str]
     """The JSON types that the column is suitable for."""
     length: int | None = None
-    item: "Converter | None" = None
+    item: Converter | None = None
     is_json: bool = False
 
     def objection(self, schema: schemas.Schema) -> str | None:
@@ -168,7 +168,7 @@ def _float(is_single: bool) -> Callable[[Any], float]:
             number = float(value)
         except OverflowError:
             raise UnfitError("out of range") from None
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise UnfitError("not a number") from None
         if not math.isfinite(number) or (is_single and number and not 1.5e-45 < abs(number) < 3.4e38):
             raise UnfitError("out of range")
@@ -209,7 +209,7 @@ def _moment(kind: Any) -> Callable[[Any], str]:
             if isinstance(moment, datetime) and moment.tzinfo:
                 # A column with no zone would drop the offset, and keep the hour.
                 moment = moment.astimezone(UTC).replace(tzinfo=UTC if kind.timezone else None)
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             raise UnfitError(f"not an ISO 8601 {parser.__name__}") from None
         return moment.isoformat()
 

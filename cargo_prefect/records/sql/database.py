@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
+lazy from anyio.from_thread import start_blocking_portal
+lazy from sqlalchemy.util import greenlet_spawn
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.records.sql import address
 from cargo_prefect.records.sql.failures import describe_failure
-
-T = TypeVar("T")
 
 _CONNECT_ARGUMENTS: dict[str, dict[str, Any]] = {
     "pysqlite": {"timeout": 60},
@@ -42,7 +42,7 @@ class Database:
             return self.file or self._origin
         return self.url.get_backend_name(), self.url.host, self.url.port, self.url.database
 
-    def run(self, work: Callable[[sa.Connection], T], action: str) -> T:
+    def run[T](self, work: Callable[[sa.Connection], T], action: str) -> T:
         """Call `work` with a connection. Whatever it does not commit is rolled back.
 
         `action` completes "Cannot …" in an error.
@@ -50,7 +50,7 @@ class Database:
         (result,) = self.stream(lambda connection: iter([work(connection)]), action)
         return result
 
-    def stream(self, work: Callable[[sa.Connection], Iterator[T]], action: str) -> Generator[T, None, None]:
+    def stream[T](self, work: Callable[[sa.Connection], Iterator[T]], action: str) -> Generator[T]:
         """As `run`, for work that yields. Closing the generator gives up the connection."""
         engine = self._engine(action)
         steps = self._steps(engine, work)
@@ -62,7 +62,7 @@ class Database:
                 with contextlib.suppress(Exception):
                     call(steps.close)
 
-    def _guard(self, step: Callable[[], T], action: str) -> T:
+    def _guard[T](self, step: Callable[[], T], action: str) -> T:
         try:
             return step()
         except InputError:
@@ -77,9 +77,7 @@ class Database:
             return self._origin
         return self._guard(lambda: _create_engine(self.url), action)
 
-    def _steps(
-        self, engine: sa.Engine, work: Callable[[sa.Connection], Iterator[T]]
-    ) -> Generator[T, None, None]:
+    def _steps[T](self, engine: sa.Engine, work: Callable[[sa.Connection], Iterator[T]]) -> Generator[T]:
         with contextlib.ExitStack() as stack:
             if engine is not self._origin:
                 connection = engine.connect()
@@ -127,7 +125,7 @@ def _create_engine(url: sa.URL) -> sa.Engine:
         defaults = _CONNECT_ARGUMENTS.get(url.get_driver_name(), {})
         arguments = {name: value for name, value in defaults.items() if name not in url.query}
         return sa.create_engine(url, poolclass=sa.NullPool, connect_args=arguments, hide_parameters=True)
-    except (ImportError, sa.exc.NoSuchModuleError):
+    except ImportError, sa.exc.NoSuchModuleError:
         is_ours = url.drivername == "postgresql+psycopg"
     needed = "the `postgres` extra of cargo-prefect" if is_ours else "its SQLAlchemy dialect and driver"
     raise InputError(f"Nothing here can connect to {url.drivername[:40]}://. Install {needed}.")
@@ -151,8 +149,5 @@ def _caller(engine: sa.Engine) -> Iterator[Callable[..., Any]]:
     if not engine.dialect.is_async:
         yield lambda function, *arguments: function(*arguments)
         return
-    from anyio.from_thread import start_blocking_portal
-    from sqlalchemy.util import greenlet_spawn
-
     with start_blocking_portal() as portal:
         yield lambda function, *arguments: portal.call(greenlet_spawn, function, *arguments)
