@@ -8,7 +8,6 @@ from typing import Any
 _ARGS = re.compile(r"^Args:\n((?: .*(?:\n|$))+)", re.M)
 _AFTER_ARGS = re.compile(r"^(?:Returns|Raises):$", re.M)
 _MODULE = re.compile(r"\b(?:cargo_prefect|collections|datetime|os|pydantic|typing)\.(?:\w+\.)*")
-_WIDTH = 100
 
 
 def described_args(documented: Any) -> str:
@@ -29,14 +28,7 @@ def with_args(docstring: str | None, *entries: str) -> str:
 
 
 class ReadableSignature(inspect.Signature):
-    """A signature that prints types without their modules, and one parameter a line if it is long."""
+    """A signature that prints types without their modules."""
 
-    def __str__(self) -> str:
-        if len(line := _MODULE.sub("", super().__str__())) <= _WIDTH:
-            return line
-        lines = [str(parameter) for parameter in self.parameters.values()]
-        kinds = [parameter.kind for parameter in self.parameters.values()]
-        if inspect.Parameter.KEYWORD_ONLY in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds:
-            lines.insert(kinds.index(inspect.Parameter.KEYWORD_ONLY), "*")
-        returns = str(inspect.Signature(return_annotation=self.return_annotation)).removeprefix("(")
-        return _MODULE.sub("", "(\n" + "".join(f"    {line},\n" for line in lines) + returns)
+    def format(self, **options: Any) -> str:
+        return _MODULE.sub("", super().format(**options))

@@ -82,11 +82,11 @@ def read_reply(text: str) -> PackReply:
         if isinstance(item, dict) and isinstance(item.get("id"), str)
     ]
     counts = Counter(item["id"] for item in named)
-    answers = {
-        item["id"]: json.dumps(item["answer"], ensure_ascii=False)
-        for item in named
-        if counts[item["id"]] == 1 and "answer" in item
-    }
+    answers = {}
+    for item in named:
+        if counts[item["id"]] == 1 and "answer" in item:
+            with contextlib.suppress(RecursionError):  # Python reads deeper nesting than it can write.
+                answers[item["id"]] = json.dumps(item["answer"], ensure_ascii=False)
     return PackReply(answers, {name for name, count in counts.items() if count > 1}, items is not None)
 
 

@@ -20,7 +20,6 @@ from cargo_prefect.records.reader import Numbered, Reading
 
 # Files that were joined with `cat` have a BOM at the start of each part.
 _TOKEN = re.compile(r"[^ \t\r\n\ufeff]")
-_TRAILING_COMMA = re.compile(r",\s*[]}]\Z")
 _LOOKAHEAD = MAX_RECORD_SIZE + 100
 _NOT_A_RECORD = {
     "": "the file ends early",
@@ -146,7 +145,5 @@ class _Scanner:
             return self._reading.error(self.line, TOO_LARGE)
         line = self.line + self._text.count("\n", self._at, error.pos)
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        if _TRAILING_COMMA.search(self._text, self._at, error.pos + 1):
-            cause = "a comma follows the last value"
         place = f" on line {line}" if line != self.line else ""
         return self._reading.error(self.line, f"invalid JSON: {cause[0].lower()}{cause[1:]}{place}")

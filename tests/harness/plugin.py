@@ -19,6 +19,12 @@ from tests.harness.statements import share_compiled_statements
 
 HERE = Path(__file__).parent
 PREFECT_URL = "CARGO_PREFECT_TEST_PREFECT_URL"
+# NumPy and Arrow would each start a thread when imported, and a process that forks must have only one.
+FORK_SERVER_ENV = {
+    "PYTHONPATH": "",
+    "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+}
 ORDER = [
     "pipelines/test_deployments.py",
     "hypothesis",
@@ -73,7 +79,7 @@ def start_fork_server(stack, kind):
     program.write_text(f'#!/bin/sh\nexec {launch} "$@"\n')
     program.chmod(0o700)
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
-        start_script(stack, "fork_server.py", listener, kind, program, env=os.environ | {"PYTHONPATH": ""})
+        start_script(stack, "fork_server.py", listener, kind, program, env=os.environ | FORK_SERVER_ENV)
 
 
 def start_prefect_server(stack, cache):

@@ -63,6 +63,13 @@ def test_only_an_item_that_is_clearly_one_rows_counts(text, answers):
     assert read_reply(text).answers == answers
 
 
+@pytest.mark.parametrize("depth", [10_000, 20_000, 30_000, 50_000, 100_000])
+def test_an_answer_nested_at_any_depth_spares_the_item_before_it(depth):
+    nested = '{"a":' * depth + "1" + "}" * depth
+    reply = read_reply(f'{{"answers": [{{"id": "a", "answer": 1}}, {{"id": "b", "answer": {nested}}}]}}')
+    assert reply.answers["a"] == "1"
+
+
 def test_ids_grow_until_they_differ():
     keys = [bytes([first]) + b"same end of key" for first in range(3)]
     assert len(set(item_ids(keys))) == 3

@@ -22,6 +22,7 @@ from cargo_prefect.batch.options import CLOCK_MARGIN
 GZIP_SIGNATURE = b"\x1f\x8b"
 
 _FORMAT = 1
+_GZIP_WBITS = 16 + zlib.MAX_WBITS
 _TEXTS = ("text", "error", "older")
 
 
@@ -30,8 +31,8 @@ class CheckpointWriter:
 
     def __init__(self) -> None:
         self.rows = self.size = 0
-        self._buffer = io.BytesIO()
-        self._file = gzip.GzipFile(fileobj=self._buffer, mode="wb", compresslevel=1)
+        self._compressor = zlib.compressobj(level=1, wbits=_GZIP_WBITS)
+        self._compressed: list[bytes] = []
 
     def add(self, answers: list[Answer], links: list[Link]) -> None:
         columns: dict[str, Any] = dict(zip(Answer._fields, zip(*answers, strict=True), strict=False))
@@ -59,11 +60,12 @@ class CheckpointWriter:
                 "audits": snapshot.audits,
             }
         )
-        self._file.close()
-        return self._buffer.getvalue()
+        return b"".join([*self._compressed, self._compressor.flush()])
 
     def _write(self, content: dict[str, Any]) -> None:
-        self.size += self._file.write(json.dumps(content, separators=(",", ":")).encode() + b"\n")
+        line = json.dumps(content, separators=(",", ":")).encode() + b"\n"
+        self._compressed.append(self._compressor.compress(line))
+        self.size += len(line)
 
 
 class CheckpointReader:
