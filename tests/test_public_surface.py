@@ -2,9 +2,11 @@
 
 import dataclasses
 import inspect
+import pickle
 import pydoc
 import typing
 
+import cloudpickle
 import griffe
 import pytest
 from prefect import Task
@@ -77,6 +79,13 @@ def test_each_parameter_is_described_and_no_other():
             faults[name] = sorted(wrong)
 
     assert faults == {}
+
+
+@pytest.mark.parametrize("module", [tasks, aio])
+def test_each_task_can_be_sent_to_another_process(module):
+    for task in (getattr(module, name) for name in TASKS):
+        copy = pickle.loads(cloudpickle.dumps(task))
+        assert list(inspect.signature(copy.fn).parameters) == list(inspect.signature(task.fn).parameters)
 
 
 @pytest.mark.parametrize("module", [tasks, aio])

@@ -88,7 +88,8 @@ def async_task[**P, R](
 ) -> DocumentedTask[Concatenate[CargoCredentials, P], Coroutine[Any, Any, R]]:
     """A task like `function`, with credentials where that takes a client."""
 
-    async def run(cargo: CargoCredentials, *args: P.args, **kwargs: P.kwargs) -> R:
+    # Not `P.args`: a process pool pickles a task with its annotations, and `P` cannot be pickled.
+    async def run(cargo: CargoCredentials, *args: Any, **kwargs: Any) -> R:
         log_to_runs()
         _check_credentials(cargo, function.__name__)
 
@@ -144,7 +145,7 @@ async def _with_clean_up[R](coroutine: Coroutine[Any, Any, R]) -> R:
 def sync_task[**P, R](task: Task[P, Coroutine[Any, Any, R]]) -> DocumentedTask[P, R]:
     """The same task, for sync flows."""
 
-    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+    def run(*args: Any, **kwargs: Any) -> R:
         return run_in_thread(task.fn(*args, **kwargs))
 
     run.__doc__ = task.fn.__doc__

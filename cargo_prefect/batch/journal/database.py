@@ -205,9 +205,12 @@ def _sqlite(url: sa.URL) -> sa.Engine:
         )
         # Switching to WAL ignores the timeout when two runs create the file together.
         locked = retry_if_exception_message(match=".*locked")
-        Retrying(retry=locked, wait=wait_random(0, 0.1), stop=stop_after_delay(30), reraise=True)(
-            connection.execute, "PRAGMA journal_mode = WAL"
-        )
+        retrying = Retrying(retry=locked, wait=wait_random(0, 0.1), stop=stop_after_delay(30), reraise=True)
+        try:
+            retrying(connection.execute, "PRAGMA journal_mode = WAL")
+        except sqlite3.Error:
+            connection.close()
+            raise
         # An intent that a power cut undid would be paid for again. Commits are grouped, so this is cheap.
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA cache_size = -40000")
