@@ -16,7 +16,7 @@ from cargo_prefect.api.errors import InputError, InvalidAnswerError
 from cargo_prefect.chat.closed_schema import ClosedSchema, reopened, unwrapped, without_titles
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.json_text import only_json_value
-from cargo_prefect.chat.sets import sort_sets
+from cargo_prefect.chat.sets import SetSorter
 
 type SchemaLike = type[BaseModel] | Mapping[str, Any]
 type SchemaOf[AnswerT: BaseModel] = type[AnswerT] | Mapping[str, Any]
@@ -114,13 +114,13 @@ class OutputSchema:
     def dump(self, answer: BaseModel, *, warnings: bool = True) -> Any:
         """A model's instance as JSON, with its sets sorted."""
         written = answer.model_dump(mode="json", by_alias=True, warnings=warnings)
-        if self._has_sets:
-            sort_sets(answer, written)
+        if self._set_sorter:
+            self._set_sorter.sort(answer, written)
         return written
 
     @cached_property
-    def _has_sets(self) -> bool:
-        return '"uniqueItems"' in json.dumps(self.written)
+    def _set_sorter(self) -> SetSorter | None:
+        return SetSorter(self.model) if self.model and '"uniqueItems"' in json.dumps(self.written) else None
 
     def _read(self, text: str, *, dump: bool) -> Any:
         try:

@@ -1,10 +1,12 @@
 """Writing a model's sets in one order, since Python's differs from process to process."""
 
 import json
+from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
-from pydantic import BaseModel, PlainSerializer, RootModel, WrapSerializer
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel, RootModel
 
 
 def in_set_order(items: list[Any]) -> list[Any]:
@@ -14,28 +16,56 @@ def in_set_order(items: list[Any]) -> list[Any]:
     )
 
 
-def sort_sets(value: Any, written: Any) -> None:
-    """Sort the lists in `written` that are the sets in `value`, unless the user's serializer wrote them."""
-    if isinstance(value, BaseModel):
-        for name, field in type(value).model_fields.items():
-            if _has_serializer(type(value), name):
-                continue
-            if isinstance(value, RootModel):
-                sort_sets(value.root, written)
-            elif isinstance(written, dict):
-                sort_sets(getattr(value, name, None), written.get(field.serialization_alias or name))
-    elif isinstance(value, set | frozenset) and isinstance(written, list):
-        if written == to_jsonable_python(value, by_alias=True, serialize_unknown=True):
-            written[:] = in_set_order(written)
-    elif isinstance(value, dict) and isinstance(written, dict) and len(value) == len(written):
-        sort_sets(list(value.values()), list(written.values()))
-    elif isinstance(value, list | tuple) and isinstance(written, list):
-        for pair in zip(value, written, strict=False):
-            sort_sets(*pair)
+class SetSorter:
+    """Sorts the lists that a model's sets are written as."""
+
+    def __init__(self, model: type[BaseModel]) -> None:
+        self._ordered_by_user = set(_fields_serialized_for_json(model.__pydantic_core_schema__))
+
+    def sort(self, answer: BaseModel, written: Any) -> None:
+        """Sort `written`, which is `answer` as JSON, in place."""
+        try:
+            value: Any = answer.model_dump(by_alias=True, warnings=False)
+        except TypeError:  # A set of models cannot be dumped as a set.
+            value = answer
+        self._sort(value, written)
+
+    def _sort(self, value: Any, written: Any) -> None:
+        if isinstance(value, RootModel):
+            self._sort(value.root, written)
+        elif isinstance(value, BaseModel) and isinstance(written, dict):
+            keys = {name: field.serialization_alias for name, field in type(value).model_fields.items()}
+            keys |= {name: field.alias for name, field in type(value).model_computed_fields.items()}
+            fields = {key or name: getattr(value, name, None) for name, key in keys.items()}
+            self._sort({key: fields.get(key) for key in written}, written)
+        elif isinstance(value, set | frozenset) and isinstance(written, list):
+            if not all(map(_has_fixed_hash, value)):
+                written[:] = in_set_order(written)
+        elif isinstance(value, dict) and isinstance(written, dict):
+            for (key, part), in_order in zip(written.items(), value.values(), strict=False):
+                if key not in self._ordered_by_user:
+                    self._sort(value.get(key, in_order), part)  # JSON spells a key such as 1 otherwise.
+        elif isinstance(value, list | tuple) and isinstance(written, list):
+            for pair in zip(value, written, strict=False):
+                self._sort(*pair)
 
 
-def _has_serializer(model: type[BaseModel], name: str) -> bool:
-    decorated = (each.info.fields for each in model.__pydantic_decorators__.field_serializers.values())
-    return any(name in fields or "*" in fields for fields in decorated) or any(
-        isinstance(each, PlainSerializer | WrapSerializer) for each in model.model_fields[name].metadata
-    )
+def _has_fixed_hash(item: Any) -> bool:
+    """Whether a set of such items has one order in every process. Paid prompts may show it, so it is kept."""
+    if isinstance(item, tuple):
+        return all(map(_has_fixed_hash, item))
+    return isinstance(item, int | float | Decimal | UUID)
+
+
+def _fields_serialized_for_json(schema: Any, field: str = "") -> Iterator[str]:
+    """The written names of the fields in a core schema that the user's function writes, but only as JSON."""
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            yield from _fields_serialized_for_json(part, field)
+    elif isinstance(schema, dict):
+        if schema.get("type") == "function-plain" and schema.get("when_used", "").startswith("json"):
+            yield field
+        for key, part in schema.items():
+            is_field = isinstance(part, dict) and str(part.get("type")).endswith("-field")
+            name = (part.get("serialization_alias") or key) if is_field else field
+            yield from _fields_serialized_for_json(part, name)

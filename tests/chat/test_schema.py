@@ -1,11 +1,21 @@
 import json
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, HttpUrl, RootModel, computed_field, create_model, field_serializer
+from pydantic import (
+    BaseModel,
+    Field,
+    HttpUrl,
+    PlainSerializer,
+    RootModel,
+    computed_field,
+    create_model,
+    field_serializer,
+)
 
 from cargo_prefect.api.errors import InputError, InvalidAnswerError
 from cargo_prefect.chat.schema import OutputSchema
@@ -238,7 +248,7 @@ def test_a_set_is_written_in_one_order_and_a_list_in_its_own():
         tags: set[str]
         steps: list[str]
         parts: set[Part]
-        sizes: dict[str, frozenset[int]]
+        words: dict[str, frozenset[str]]
         ranked: set[str]
 
         @field_serializer("ranked", when_used="json")
@@ -252,13 +262,51 @@ def test_a_set_is_written_in_one_order_and_a_list_in_its_own():
         "steps": letters,
         "ranked": letters,
         "parts": parts,
-        "sizes": {"a": [1024, 9, 10]},
+        "words": {"a": letters},
     }
 
     assert OutputSchema(Tagged).parse_to_json(json.dumps(given)) == given | {
         "tags": sorted(letters),
         "ranked": sorted(letters, reverse=True),
-        "sizes": {"a": [9, 10, 1024]},
+        "words": {"a": sorted(letters)},
+    }
+
+
+def test_a_set_is_sorted_wherever_a_model_holds_it():
+    @dataclass
+    class Inner:
+        tags: set[str]
+
+    class Tagged(BaseModel):
+        inner: Inner
+        wrapped: set[str]
+        ranked: Annotated[set[str], PlainSerializer(lambda tags: sorted(tags, reverse=True))] | None
+
+        @computed_field
+        def upper(self) -> set[str]:
+            return set(map(str.upper, self.wrapped))
+
+        @field_serializer("wrapped", mode="wrap")
+        def passed_on(self, value, handler):
+            return handler(value)
+
+    letters = list("qwertyuiop")
+    given = {"inner": {"tags": letters}, "wrapped": letters, "ranked": letters}
+
+    assert OutputSchema(Tagged).parse_to_json(json.dumps(given)) == {
+        "inner": {"tags": sorted(letters)},
+        "wrapped": sorted(letters),
+        "ranked": sorted(letters, reverse=True),
+        "upper": sorted("QWERTYUIOP"),
+    }
+
+
+def test_a_set_of_numbers_is_written_as_the_first_release_wrote_it():
+    class Funded(BaseModel):
+        years: set[int]
+
+    assert OutputSchema(Funded).parse_to_json('{"years": [2015, 2018, 2025]}') == {
+        "years": [2025, 2018, 2015]
     }
 
 
