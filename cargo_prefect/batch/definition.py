@@ -42,7 +42,7 @@ class PromptVersion(BaseModel, frozen=True):
     source: str | None = None
     """A digest of a function's own code, which need not change when its prompts do."""
     upstream: str | None = None
-    """In a chain, a digest of the earlier steps' schemas, which likewise may or may not change a prompt."""
+    """In a chain, a digest of the schemas of the answers that it reads, which need not change a prompt."""
     columns: tuple[str, ...]
     """What the prompt depends on."""
     optional: tuple[str, ...] = ()
@@ -56,6 +56,8 @@ class PromptVersion(BaseModel, frozen=True):
     """For an earlier version, what the user chose at the edit that ended it. `stop` is no choice yet."""
     was_matched: bool = False
     """For an earlier version, whether a run of a whole input has gone by that choice."""
+    showed_answers_otherwise: bool = False
+    """For an earlier version, whether it is known to have shown an earlier step's answers in another way."""
 
     @property
     def way(self) -> str:

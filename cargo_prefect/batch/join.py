@@ -69,8 +69,9 @@ def join_answers(
                 step.note_fields(value)
             if keeps_texts:
                 texts.append(basis if is_corrected else decode(paid.text) if paid else None)
-                if is_corrected and not (basis and value == policy.judge(basis)[0]):
-                    given = as_json([basis, corrections.by_prompt[prompt].fields])
+                if is_corrected:
+                    bare = (basis,) if basis and value == policy.judge(basis)[0] else ()
+                    given = (as_json([basis, corrections.by_prompt[prompt].fields]), *bare)
                     row[AS_GIVEN] = row.get(AS_GIVEN, {}) | {answer_column: given}
         for place, row, reason in skipped:
             page.insert(

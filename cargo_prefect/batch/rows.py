@@ -14,8 +14,11 @@ from cargo_prefect.records.cells import Row
 
 AS_GIVEN = "\0as given"
 """While a row is a step's input, this key holds its `AsGiven`. No user's function or output sees it."""
-AsGiven = dict[str, str]
-"""By column, the text that each earlier answer was parsed from, which no edit of a schema changes."""
+AsGiven = dict[str, tuple[str, ...]]
+"""By column, the text that each earlier answer was parsed from, which no edit of a schema changes.
+
+A corrected answer's includes its correction. If that changes nothing, the bare text follows it.
+"""
 
 
 @dataclass(repr=False)
@@ -96,7 +99,7 @@ class EarlierRows:
         rows, column = self._rows, self._rows.layout.steps[-1].answer
         texts = chain.from_iterable(rows.texts) if rows.schema else (row[column] for row in rows.having())
         for known, text in zip(chain.from_iterable(rows.as_given), texts, strict=True):
-            yield ({column: text} if text else {}) | (known or {})
+            yield ({column: (text,)} if text else {}) | (known or {})
 
     def describe(self, where: int) -> str:
         return f"row {where}"

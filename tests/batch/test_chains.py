@@ -5,10 +5,10 @@ import json
 import pickle
 import sqlite3
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field, TypeAdapter, field_serializer
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, field_serializer
 
 from cargo_prefect import BatchResult, InputError, Query, Table
 from cargo_prefect.api.errors import PromptChangedError
@@ -414,3 +414,87 @@ async def test_a_key_that_only_some_rows_had_does_not_stop_a_later_step(run):
         fit = await run(rows, column_prefix="fit_")
 
         assert (await run(fit, prompt=json.dumps, job="opener")).sent == 2
+
+
+class Named(Score):
+    name: str
+
+
+def named(question):
+    return {"name": question.prompt, "score": 7} if question.schema else question.prompt
+
+
+def shown(result):
+    return [row["cargo_answer"] for row in result.rows()]
+
+
+@pytest.mark.parametrize("prompt", ["{fit_answer}", lambda row: json.dumps(row["fit_answer"])])
+@pytest.mark.parametrize("was_reused", [False, True])
+async def test_rows_that_differed_only_in_a_dropped_field_are_asked_once_more(
+    night, cargo, prompt, was_reused
+):
+    async def chain(count, schema, prompt):
+        fit = await night(companies(count), output_schema=schema, column_prefix="fit_", **reuse)
+        return await night(fit, prompt=prompt, job="advice", **reuse)
+
+    reuse = {"on_prompt_change": "reuse"}
+    cargo.configure(responder=named)
+    await chain(1, Named, "Once: {fit_answer}" if was_reused else prompt)
+    await chain(2, Named, prompt)
+    results = [await chain(2, Score, prompt) for _ in range(2)]
+
+    assert [result.sent for result in results] == [1, 0]
+    assert shown(results[0]) == shown(results[1]) == ['{"score": 7}'] * 2
+
+
+async def test_rows_that_an_edited_function_no_longer_tells_apart_are_asked_once_more(night, cargo):
+    cargo.configure(responder=named)
+    await night(companies(3), prompt=lambda row: row["Company"])
+    result = await night(companies(3), prompt=lambda row: row["Company"][:7], on_prompt_change="reuse")
+
+    assert (result.sent, shown(result)) == (1, ["Company"] * 3)
+
+
+async def test_a_correction_that_a_new_validator_agrees_with_keeps_its_answer(night, cargo):
+    class Capped(Score):
+        score: Annotated[int, AfterValidator(lambda score: min(score, 5))]
+
+    cargo.configure(responder=named)
+    corrections = [{"Company": "Company 0", "fit_answer.score": 5}]
+    for schema, fixes, word in ((Score, None, "A"), (Score, corrections, "A"), (Capped, corrections, "B")):
+        first = {"output_schema": schema, "corrections": fixes, "on_prompt_change": "reuse"}
+        fit = await night(companies(1), column_prefix="fit_", **first)
+        result = await night(fit, prompt=word + " {fit_answer.score}", job="advice", on_prompt_change="reuse")
+
+    assert (shown(result), len(cargo.ledger())) == (["A 5"], 3)
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+async def test_a_new_row_does_not_take_the_answer_to_its_value_on_the_old_scale(night, cargo, is_alone):
+    async def chain(rows, schema, scale, choice):
+        fit = await night(rows, output_schema=schema, column_prefix="fit_", on_prompt_change=choice)
+        return await night(
+            fit, prompt="{fit_answer.score} of " + scale, job="advice", on_prompt_change=choice
+        )
+
+    cargo.configure(responder=scores)
+    await chain(companies(1, 1), Score, "10", "stop")
+    if is_alone:
+        await chain(companies(1, 1), Percent, "100", "reuse")
+    result = await chain(companies(1 if is_alone else 2), Percent, "100", "stop" if is_alone else "reuse")
+
+    assert (result.sent, shown(result)[0]) == (1, "10 of 100")
+
+
+async def test_an_edit_of_a_model_that_a_step_does_not_read_gives_up_none_of_its_answers(run, cargo):
+    async def chain(count, schema, word, choice):
+        fit = await run(
+            companies(count), output_schema=schema, column_prefix="fit_", on_prompt_change="reuse"
+        )
+        return await run(fit, prompt=lambda row: word + row["Company"], job="mail", on_prompt_change=choice)
+
+    cargo.configure(responder=named)
+    await chain(3, Score, "Mail ", "stop")
+    await chain(1, Named, "Mail ", "ask_again")
+
+    assert (await chain(3, Named, "Write ", "reuse")).sent == 0

@@ -32,19 +32,22 @@ def name_of_cells(version: PromptVersion, row: Row) -> bytes:
     return _name("cells", version, [row.get(column) for column in version.columns])
 
 
-def name_as_given(version: PromptVersion, row: Row, columns: Sequence[str] | None = None) -> bytes:
-    """The name of the link from a chain's row to its prompt. An edit of an earlier step's model keeps it.
+def names_as_given(version: PromptVersion, row: Row, columns: Sequence[str] | None = None) -> list[bytes]:
+    """The names of the links from a chain's row to its prompt. An edit of an earlier step's model keeps them.
+
+    There is one, unless a correction changes nothing. The name with the correction then comes first.
 
     Args:
         columns: Today's names of the version's columns, if they have others.
     """
     given = row.get(AS_GIVEN, {}).items()
     read = [
-        next((text for answer, text in given if is_within(column, answer)), None)
-        or (cell_in(row, column) if version.template else row.get(column))
+        next((texts for answer, texts in given if is_within(column, answer)), None)
+        or [cell_in(row, column) if version.template else row.get(column)]
         for column in columns or version.columns
     ]
-    return _name("as given", version, read)
+    places = (0, -1) if any(len(each) > 1 for each in read) else (0,)
+    return [_name("as given", version, [each[place] for each in read]) for place in places]
 
 
 def _name(kind: str, version: PromptVersion, read: list[Any]) -> bytes:
@@ -100,8 +103,8 @@ class EarlierPrompt:
             return None
         return self._key_of(self._template.standardise(row, text)), self._key_of(text)
 
-    def name_as_given(self, row: Row) -> bytes:
-        return name_as_given(self.version, row, self._todays_columns)
+    def names_as_given(self, row: Row) -> list[bytes]:
+        return names_as_given(self.version, row, self._todays_columns)
 
     def _today(self, column: str) -> str:
         return next((self.renamed[old] for old in alike(column, self.renamed)), column)

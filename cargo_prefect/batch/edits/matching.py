@@ -7,11 +7,12 @@ it finds. It may do so only if the user chose `reuse` at every edit on the way t
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from cargo_prefect.batch.answers import Answer, Policy
 from cargo_prefect.batch.definition import Definition, PromptVersion
-from cargo_prefect.batch.edits.earlier import EarlierPrompt, earlier_prompts, name_as_given, name_of_cells
+from cargo_prefect.batch.edits.earlier import EarlierPrompt, earlier_prompts, name_of_cells, names_as_given
 from cargo_prefect.batch.edits.formats import Changes, FormatChanges
 from cargo_prefect.batch.intake import Intake, Row
 from cargo_prefect.batch.journal.job import Job
@@ -44,6 +45,8 @@ class Matches:
     """The keys of those rows."""
     rendering_changed: bool = False
     """Whether the same cells make another prompt, as a function or an earlier step's model was edited."""
+    showed_answers_otherwise: set[str] = field(default_factory=set)
+    """The ids of the versions that are only now found to have done so."""
     formatted: int = 0
     """Prompts that have an answer only under other number formats, about which the user has not decided."""
     reuses_formats: bool = False
@@ -152,6 +155,7 @@ class _Matcher:
         self._other_salts = set(alike) - {self._current.salt}
         self._open: set[bytes] = set()
         self._first_asked_as: dict[bytes, bytes] = {}
+        self._first_reused: dict[bytes, tuple[bytes, ...]] = {}
         self._asked_apart: set[bytes] = set()
         self._answered_as: set[bytes] = set()
         self._matches = Matches(self._current.id)
@@ -167,6 +171,7 @@ class _Matcher:
             for keys, texts, rows in intake.pages():
                 page = self._find_same(keys, texts, rows)
                 self._find_earlier(page)
+                self._find_conflicting_reuse(page)
                 self._keep_what_was_reused(page)
                 self._record(page)
         return self._matches
@@ -211,7 +216,8 @@ class _Matcher:
             yield from zip((name_of_cells(self._current, row) for row in rows), names, strict=True)
             yield from self._formats.stored_prompts(rows)
         if self._intake.has_earlier_answers:
-            yield from zip((name_as_given(self._current, row) for row in rows), names, strict=True)
+            for row, name in zip(rows, names, strict=True):
+                yield from ((given, name) for given in names_as_given(self._current, row))
 
     def _add_kept(self, page: _Page, names: dict[int, bytes], found: Mapping[int, set[bytes]]) -> None:
         """To keys that have no answer, add those whose answers were kept when a number format changed."""
@@ -267,9 +273,11 @@ class _Matcher:
         found = self._links.spread({at: set(pair) for at, pair in pairs.items()}, steps)
         if self._intake.has_earlier_answers:
             # An earlier step's model may have shown the same answer in another way then.
-            cells = {at: earlier.name_as_given(page.rows[at]) for at in pairs}
-            asked = self._links.follow(cells.values())
-            noted = {at: asked[name] for at, name in cells.items() if asked[name]}
+            noted = self._asked_as_given(earlier, page, pairs)
+            if earlier.version.showed_answers_otherwise:  # Today's values may be those of another row then.
+                names, found = {}, {}
+            elif any(found[at].isdisjoint(its_names) for at, its_names in noted.items()):
+                self._matches.showed_answers_otherwise.add(earlier.version.id)
             names |= {at: min(its_names) for at, its_names in noted.items()}
             found |= self._links.spread(noted, steps)
         self._load(page, found.values())
@@ -287,6 +295,15 @@ class _Matcher:
             found |= self._links.spread(noted, steps)
             self._load(page, found.values())
         return names, found
+
+    def _asked_as_given(
+        self, earlier: EarlierPrompt, page: _Page, places: Iterable[int]
+    ) -> dict[int, set[bytes]]:
+        """The standard keys under `earlier` of those rows that it saw with the same earlier answers."""
+        given = {at: earlier.names_as_given(page.rows[at]) for at in places}
+        linked = self._links.follow(chain.from_iterable(given.values()))
+        asked = {at: next(filter(None, map(linked.get, names)), None) for at, names in given.items()}
+        return {at: keys for at, keys in asked.items() if keys}
 
     def _keep_for_first_takers(
         self,
@@ -332,6 +349,30 @@ class _Matcher:
             if has_a_second_answer or (note in self._asked_apart and note in self._answered_as):
                 self._matches.ambiguous.add(page.names[at])
                 page.reused.setdefault(at, set())
+
+    def _find_conflicting_reuse(self, page: _Page) -> None:
+        """Find rows that share today's prompt, but would reuse different answers.
+
+        A function, or an earlier step's model, may show less of the same columns than it did. Each row is
+        compared only once, since it may find a nearer answer later.
+        """
+        if not (self._prompt.function or self._intake.has_earlier_answers):
+            return
+        version, places = self._current, [at for at, keys in page.reused.items() if keys]
+        marks = {at: link_name("compared", "", names_as_given(version, page.rows[at])[0]) for at in places}
+        compared = self._links.follow(marks.values())
+        taken = {at: reuse_name(version.id, page.keys[at]) for at in places if not compared[marks[at]]}
+        linked = self._links.follow(taken.values())
+        self._load(page, linked.values())
+        for at in taken:
+            name, keys = page.names[at], page.reused[at]
+            page.new_links.add((marks[at], name))
+            if already := linked[taken[at]]:
+                differs = _answers_of(keys, page).isdisjoint(_answers_of(already, page))
+            else:
+                differs = keys.isdisjoint(self._first_reused.setdefault(name, tuple(keys)))
+            if differs:
+                self._matches.ambiguous.add(name)
 
     def _keep_what_was_reused(self, page: _Page) -> None:
         """Leave a row with the answer that it reused before, though it may find a nearer one by now."""

@@ -27,6 +27,7 @@ from cargo_prefect.batch.scratch_agent import VARIANT_MARK
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.records import Prompt
+from cargo_prefect.records.names import is_within
 
 _CHOICES = "Set {option} to 'reuse' to keep the old answers, or to 'ask_again' to pay for new ones."
 
@@ -95,6 +96,9 @@ class Edits:
         matches = await self._match(definition, intake)
         if renders_anew := matches.rendering_changed:
             definition = asking.revise(before, rendering_changed=True)
+            matches = await self._match(definition, intake)
+        if matches.showed_answers_otherwise:
+            definition = definition.changing(matches.showed_answers_otherwise, showed_answers_otherwise=True)
             matches = await self._match(definition, intake)
         tried = {version.id for version in before.earlier if version.was_only_tried}
         await self._refuse_to_pay_again(definition, matches, intake, tried)
@@ -216,7 +220,11 @@ class Edits:
 
     def _asking(self, intake: Intake, generation: str, reuses_agent: bool) -> Asking:
         prompt, salt = self.prompt, salt_for(generation, self.schema)
-        schemas = [step.schema for step in self._earlier_steps]
+        schemas = [
+            step.schema
+            for step in self._earlier_steps
+            if any(is_within(column, step.answer) for column in prompt.columns)
+        ]
         version = PromptVersion(
             id=digest(prompt.template, prompt.columns, salt)[:16],
             template=prompt.template,
