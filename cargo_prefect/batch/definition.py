@@ -56,8 +56,6 @@ class PromptVersion(BaseModel, frozen=True):
     """For an earlier version, what the user chose at the edit that ended it. `stop` is no choice yet."""
     was_matched: bool = False
     """For an earlier version, whether a run of a whole input has gone by that choice."""
-    showed_answers_otherwise: bool = False
-    """For an earlier version, whether it is known to have shown an earlier step's answers in another way."""
 
     @property
     def way(self) -> str:

@@ -13,9 +13,9 @@ from cargo_prefect.batch.intake import Intake
 from cargo_prefect.batch.journal.row_answers import RowAnswers
 from cargo_prefect.batch.layout import FAILURES, Status
 from cargo_prefect.batch.result import BatchResult
-from cargo_prefect.batch.rows import AS_GIVEN, ResultRows
+from cargo_prefect.batch.rows import AS_GIVEN, GivenAnswer, ResultRows
 from cargo_prefect.batch.tally import Totals
-from cargo_prefect.records.cells import Row, as_json
+from cargo_prefect.records.cells import Row
 
 _SHOWN: dict[str, Status] = {"interrupted": "cancelled", "refused": "error", "unused": "not_sent"}
 _STILL_OPEN = "Its outcome has not been read from Cargo yet. Run the job again to pick it up."
@@ -70,8 +70,9 @@ def join_answers(
             if keeps_texts:
                 texts.append(basis if is_corrected else decode(paid.text) if paid else None)
                 if is_corrected:
-                    bare = (basis,) if basis and value == policy.judge(basis)[0] else ()
-                    given = (as_json([basis, corrections.by_prompt[prompt].fields]), *bare)
+                    changes_it = not basis or value != policy.judge(basis)[0]
+                    fields = corrections.by_prompt[prompt].fields
+                    given = GivenAnswer.corrected(prompt, fields, basis, changes_it=changes_it)
                     row[AS_GIVEN] = row.get(AS_GIVEN, {}) | {answer_column: given}
         for place, row, reason in skipped:
             page.insert(

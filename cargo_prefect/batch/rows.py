@@ -3,22 +3,40 @@
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from cargo_prefect.batch.layout import Layout, Status
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.written_form import WrittenForm
 from cargo_prefect.records import Records
-from cargo_prefect.records.cells import Row
+from cargo_prefect.records.cells import Row, as_json
 
 AS_GIVEN = "\0as given"
 """While a row is a step's input, this key holds its `AsGiven`. No user's function or output sees it."""
-AsGiven = dict[str, tuple[str, ...]]
-"""By column, the text that each earlier answer was parsed from, which no edit of a schema changes.
 
-A corrected answer's includes its correction. If that changes nothing, the bare text follows it.
-"""
+
+class GivenAnswer(NamedTuple):
+    """What identifies an earlier step's answer, in ways that no edit of its schema changes."""
+
+    identities: tuple[Any, ...]
+    """One or two, the more exact first."""
+    text: str | None = None
+    """As the agent wrote it, unless a correction has changed it."""
+    identity_if_whole: str | None = None
+    """The identity that it will have if its correction ever covers every field."""
+
+    @classmethod
+    def corrected(cls, prompt: str, fields: Row, basis: str | None, *, changes_it: bool) -> GivenAnswer:
+        """That of an answer to `prompt`, in which `fields` are laid over the agent's text, if it has one."""
+        exact, if_whole = as_json([basis, fields]), as_json({prompt: fields})
+        if not basis:
+            return cls((exact, if_whole))
+        return cls((exact,), None, if_whole) if changes_it else cls((exact, basis), basis, if_whole)
+
+
+type AsGiven = dict[str, GivenAnswer]
+"""By the column of each earlier answer."""
 
 
 @dataclass(repr=False)
@@ -99,7 +117,7 @@ class EarlierRows:
         rows, column = self._rows, self._rows.layout.steps[-1].answer
         texts = chain.from_iterable(rows.texts) if rows.schema else (row[column] for row in rows.having())
         for known, text in zip(chain.from_iterable(rows.as_given), texts, strict=True):
-            yield ({column: (text,)} if text else {}) | (known or {})
+            yield ({column: GivenAnswer((text,), text)} if text else {}) | (known or {})
 
     def describe(self, where: int) -> str:
         return f"row {where}"

@@ -1,7 +1,9 @@
 """Writing a model's sets in one order, since Python's differs from process to process."""
 
 import json
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -20,7 +22,9 @@ class SetSorter:
     """Sorts the lists that a model's sets are written as."""
 
     def __init__(self, model: type[BaseModel]) -> None:
-        self._ordered_by_user = set(_fields_serialized_for_json(model.__pydantic_core_schema__))
+        found = set(_set_fields(model.__pydantic_core_schema__))
+        # Where two models use one name, sorting wins: only that gives one order in every process.
+        self._ordered_by_user = {name for name, _ in found if (name, False) not in found}
 
     def sort(self, answer: BaseModel, written: Any) -> None:
         """Sort `written`, which is `answer` as JSON, in place."""
@@ -36,16 +40,19 @@ class SetSorter:
         elif isinstance(value, BaseModel) and isinstance(written, dict):
             keys = {name: field.serialization_alias for name, field in type(value).model_fields.items()}
             keys |= {name: field.alias for name, field in type(value).model_computed_fields.items()}
-            fields = {key or name: getattr(value, name, None) for name, key in keys.items()}
-            self._sort({key: fields.get(key) for key in written}, written)
+            parts = {key or name: getattr(value, name, None) for name, key in keys.items()}
+            self._sort({key: parts.get(key) for key in written}, written)
+        elif is_dataclass(value):
+            self._sort({field.name: getattr(value, field.name) for field in fields(value)}, written)
         elif isinstance(value, set | frozenset) and isinstance(written, list):
+            self._sort(list(value), written)
             if not all(map(_has_fixed_hash, value)):
                 written[:] = in_set_order(written)
         elif isinstance(value, dict) and isinstance(written, dict):
             for (key, part), in_order in zip(written.items(), value.values(), strict=False):
                 if key not in self._ordered_by_user:
                     self._sort(value.get(key, in_order), part)  # JSON spells a key such as 1 otherwise.
-        elif isinstance(value, list | tuple) and isinstance(written, list):
+        elif isinstance(value, list | tuple | deque) and isinstance(written, list):
             for pair in zip(value, written, strict=False):
                 self._sort(*pair)
 
@@ -57,15 +64,21 @@ def _has_fixed_hash(item: Any) -> bool:
     return isinstance(item, int | float | Decimal | UUID)
 
 
-def _fields_serialized_for_json(schema: Any, field: str = "") -> Iterator[str]:
-    """The written names of the fields in a core schema that the user's function writes, but only as JSON."""
+def _set_fields(schema: Any, field: str = "", is_ordered: bool = False) -> Iterator[tuple[str, bool]]:
+    """For each set in a core schema, its field's written name, and whether the user's function writes it.
+
+    Only a plain serializer for JSON alone counts. `model_dump` shows what any other makes of the set.
+    """
     if isinstance(schema, list | tuple):
         for part in schema:
-            yield from _fields_serialized_for_json(part, field)
+            yield from _set_fields(part, field, is_ordered)
     elif isinstance(schema, dict):
-        if schema.get("type") == "function-plain" and schema.get("when_used", "").startswith("json"):
-            yield field
+        match schema:
+            case {"serialization": {"type": "function-plain", "when_used": "json" | "json-unless-none"}}:
+                is_ordered = True
+        if schema.get("type") in ("set", "frozenset"):
+            yield field, is_ordered
         for key, part in schema.items():
             is_field = isinstance(part, dict) and str(part.get("type")).endswith("-field")
             name = (part.get("serialization_alias") or key) if is_field else field
-            yield from _fields_serialized_for_json(part, name)
+            yield from _set_fields(part, name, is_ordered)

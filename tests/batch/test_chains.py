@@ -1,6 +1,7 @@
 """Steps that read each other's results, rows that are skipped, and what a result gives."""
 
 import contextlib
+import itertools
 import json
 import pickle
 import sqlite3
@@ -416,6 +417,9 @@ async def test_a_key_that_only_some_rows_had_does_not_stop_a_later_step(run):
         assert (await run(fit, prompt=json.dumps, job="opener")).sent == 2
 
 
+REUSE = {"on_prompt_change": "reuse"}
+
+
 class Named(Score):
     name: str
 
@@ -434,10 +438,9 @@ async def test_rows_that_differed_only_in_a_dropped_field_are_asked_once_more(
     night, cargo, prompt, was_reused
 ):
     async def chain(count, schema, prompt):
-        fit = await night(companies(count), output_schema=schema, column_prefix="fit_", **reuse)
-        return await night(fit, prompt=prompt, job="advice", **reuse)
+        fit = await night(companies(count), output_schema=schema, column_prefix="fit_", **REUSE)
+        return await night(fit, prompt=prompt, job="advice", **REUSE)
 
-    reuse = {"on_prompt_change": "reuse"}
     cargo.configure(responder=named)
     await chain(1, Named, "Once: {fit_answer}" if was_reused else prompt)
     await chain(2, Named, prompt)
@@ -447,9 +450,10 @@ async def test_rows_that_differed_only_in_a_dropped_field_are_asked_once_more(
     assert shown(results[0]) == shown(results[1]) == ['{"score": 7}'] * 2
 
 
-async def test_rows_that_an_edited_function_no_longer_tells_apart_are_asked_once_more(night, cargo):
+@pytest.mark.parametrize("answered", [1, 3])
+async def test_rows_that_an_edited_function_no_longer_tells_apart_are_asked_once_more(night, cargo, answered):
     cargo.configure(responder=named)
-    await night(companies(3), prompt=lambda row: row["Company"])
+    await night(companies(answered), prompt=lambda row: row["Company"])
     result = await night(companies(3), prompt=lambda row: row["Company"][:7], on_prompt_change="reuse")
 
     assert (result.sent, shown(result)) == (1, ["Company"] * 3)
@@ -469,21 +473,61 @@ async def test_a_correction_that_a_new_validator_agrees_with_keeps_its_answer(ni
     assert (shown(result), len(cargo.ledger())) == (["A 5"], 3)
 
 
-@pytest.mark.parametrize("is_alone", [False, True])
-async def test_a_new_row_does_not_take_the_answer_to_its_value_on_the_old_scale(night, cargo, is_alone):
-    async def chain(rows, schema, scale, choice):
-        fit = await night(rows, output_schema=schema, column_prefix="fit_", on_prompt_change=choice)
-        return await night(
-            fit, prompt="{fit_answer.score} of " + scale, job="advice", on_prompt_change=choice
-        )
+@pytest.mark.parametrize("nights", [["new", "old"], ["new old"], ["old", "new"]], ids=" then ".join)
+async def test_a_new_row_does_not_take_the_answer_to_its_value_on_the_old_scale(night, cargo, nights):
+    async def chain(names, schema, scale):
+        records = [{"Company": f"Company {['new', 'old'].index(name)}"} for name in names.split()]
+        fit = await night(records, output_schema=schema, column_prefix="fit_", **REUSE)
+        return await night(fit, prompt="{fit_answer.score} of " + scale, job="advice", **REUSE)
 
     cargo.configure(responder=scores)
-    await chain(companies(1, 1), Score, "10", "stop")
-    if is_alone:
-        await chain(companies(1, 1), Percent, "100", "reuse")
-    result = await chain(companies(1 if is_alone else 2), Percent, "100", "stop" if is_alone else "reuse")
+    await chain("old", Score, "10")
+    for names in nights:
+        await chain(names, Percent, "100")
 
-    assert (result.sent, shown(result)[0]) == (1, "10 of 100")
+    assert shown(await chain("new old", Percent, "100")) == ["10 of 100", "10 of 10"]
+    assert len(cargo.ledger()) == 4
+
+
+@pytest.mark.parametrize("schema", [Score, Percent])
+async def test_a_row_keeps_its_reused_answer_when_the_earlier_step_says_the_same_again(night, cargo, schema):
+    async def chain(schema, word, choice="reuse", **first):
+        fit = await night(companies(2), output_schema=schema, column_prefix="fit_", **REUSE, **first)
+        return await night(
+            fit, prompt=word + " {Company}: {fit_answer.score}", job="advice", on_prompt_change=choice
+        )
+
+    spaces = itertools.count()
+    cargo.configure(responder=lambda q: f'{{"score":{" " * next(spaces)}7}}' if q.schema else q.prompt)
+    answers = shown(await chain(Score, "A"))
+    await chain(schema, "B")
+    await chain(schema, "B", max_age=0.001)
+    with pytest.raises(PromptChangedError, match="2 answers"):
+        await chain(schema, "C", "stop")
+
+    assert (shown(await chain(schema, "C")), len(cargo.ledger())) == (answers, 6)
+
+
+async def test_a_row_keeps_its_answer_when_its_correction_becomes_the_whole_earlier_answer(night, cargo):
+    cargo.configure(responder=named)
+    corrections = [{"Company": "Company 0", "fit_answer.score": 5}]
+    for schema in (Named, Score):
+        fit = await night(
+            companies(2), output_schema=schema, column_prefix="fit_", corrections=corrections, **REUSE
+        )
+        await night(fit, prompt="{Company}: {fit_answer}", job="advice", **REUSE)
+
+    assert len(cargo.ledger()) == 4
+
+
+async def test_a_shorter_prompt_in_between_does_not_give_a_row_anothers_answer(night, cargo):
+    cargo.configure(responder=named)
+    bo, ann = ({"Company": name, "Tier": "x"} for name in ("Bo", "Ann"))
+    await night([bo], prompt="A {Company} {Tier}")
+    await night([ann, bo], prompt="B {Company} {Tier}", **REUSE)
+    await night([ann, bo], prompt="C {Tier}", limit=1, **REUSE)
+
+    assert shown(await night([ann, bo], prompt="D {Company}", **REUSE)) == ["B Ann x", "A Bo x"]
 
 
 async def test_an_edit_of_a_model_that_a_step_does_not_read_gives_up_none_of_its_answers(run, cargo):

@@ -301,6 +301,20 @@ def test_a_set_is_sorted_wherever_a_model_holds_it():
     }
 
 
+def test_a_serializer_of_one_field_does_not_leave_its_namesake_unsorted():
+    class Inner(BaseModel):
+        tags: Annotated[set[str], PlainSerializer(sorted, when_used="json")]
+
+    class Outer(BaseModel):
+        tags: set[frozenset[str]]
+        inner: Inner
+
+    letters = list("qwertyuiop")
+    written = OutputSchema(Outer).parse_to_json(json.dumps({"tags": [letters], "inner": {"tags": letters}}))
+
+    assert written == {"tags": [sorted(letters)], "inner": {"tags": sorted(letters)}}
+
+
 def test_a_set_of_numbers_is_written_as_the_first_release_wrote_it():
     class Funded(BaseModel):
         years: set[int]

@@ -1,14 +1,18 @@
 """A job's earlier prompts, applied to today's rows."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from pydantic_core import from_json
 
 from cargo_prefect.api.errors import InputError
 from cargo_prefect.batch.definition import Definition, PromptVersion
 from cargo_prefect.batch.intake import Row
 from cargo_prefect.batch.journal.links import link_name
 from cargo_prefect.batch.keys import keyer
-from cargo_prefect.batch.rows import AS_GIVEN
+from cargo_prefect.batch.rows import AS_GIVEN, GivenAnswer
+from cargo_prefect.chat.json_text import only_json_value
 from cargo_prefect.records import Prompt
 from cargo_prefect.records.cells import as_json, as_shown, standard_spelling
 from cargo_prefect.records.names import alike, cell_in, is_within
@@ -35,19 +39,47 @@ def name_of_cells(version: PromptVersion, row: Row) -> bytes:
 def names_as_given(version: PromptVersion, row: Row, columns: Sequence[str] | None = None) -> list[bytes]:
     """The names of the links from a chain's row to its prompt. An edit of an earlier step's model keeps them.
 
-    There is one, unless a correction changes nothing. The name with the correction then comes first.
+    There is one, or two if an answer has two identities. The more exact comes first.
 
     Args:
         columns: Today's names of the version's columns, if they have others.
     """
+    read = _read_as_given(version, row, columns or version.columns)
+    places = (0, -1) if any(len(each.identities) > 1 for each in read) else (0,)
+    return [_name("as given", version, [each.identities[place] for each in read]) for place in places]
+
+
+def name_if_wholly_corrected(version: PromptVersion, row: Row) -> bytes | None:
+    """One of the `names_as_given` that a corrected row will have if no other field is left to the agent."""
+    if not any(each.identity_if_whole for each in row.get(AS_GIVEN, {}).values()):
+        return None
+    read = _read_as_given(version, row, version.columns)
+    return _name("as given", version, [each.identity_if_whole or each.identities[-1] for each in read])
+
+
+def unparsed_values(row: Row, columns: Sequence[str]) -> bytes | None:
+    """A digest of what the agent wrote in the earlier answers that `columns` read, if that is known."""
+    values = []
+    for answer, given in row.get(AS_GIVEN, {}).items():
+        if fields := [column for column in columns if is_within(column, answer)]:
+            try:
+                written = {answer: from_json(only_json_value(given.text or "", ()))}
+            except ValueError, TypeError:
+                return None
+            values += [cell_in(written, field) for field in fields]
+    if not values or None in values:  # The model may have renamed or computed the field.
+        return None
+    return link_name("unparsed", "", json.dumps(standard_spelling(values), sort_keys=True).encode())
+
+
+def _read_as_given(version: PromptVersion, row: Row, columns: Sequence[str]) -> list[GivenAnswer]:
+    """For each column, the earlier answer that it is in. Any other cell is its own identity."""
     given = row.get(AS_GIVEN, {}).items()
-    read = [
-        next((texts for answer, texts in given if is_within(column, answer)), None)
-        or [cell_in(row, column) if version.template else row.get(column)]
-        for column in columns or version.columns
+    return [
+        next((each for answer, each in given if is_within(column, answer)), None)
+        or GivenAnswer((cell_in(row, column) if version.template else row.get(column),))
+        for column in columns
     ]
-    places = (0, -1) if any(len(each) > 1 for each in read) else (0,)
-    return [_name("as given", version, [each[place] for each in read]) for place in places]
 
 
 def _name(kind: str, version: PromptVersion, read: list[Any]) -> bytes:
@@ -80,7 +112,8 @@ class EarlierPrompt:
         self.can_be_matched = all(column in self.renamed for column in self.lost_columns)
         self._todays_columns = tuple(map(self._today, version.columns))
         today = version.model_copy(update={"columns": self._todays_columns})
-        self.lacks_a_column = bool(current.columns_not_in(today.columns))
+        self.lacked_columns = set(current.columns_not_in(today.columns))
+        """Those of today's prompt that it did not read."""
         self.has_another_column = bool(today.columns_not_in(current.columns))
         self.was_only_widened = bool(
             version.source
@@ -105,6 +138,9 @@ class EarlierPrompt:
 
     def names_as_given(self, row: Row) -> list[bytes]:
         return names_as_given(self.version, row, self._todays_columns)
+
+    def unparsed_values(self, row: Row) -> bytes | None:
+        return unparsed_values(row, self._todays_columns)
 
     def _today(self, column: str) -> str:
         return next((self.renamed[old] for old in alike(column, self.renamed)), column)

@@ -77,7 +77,7 @@ class FormatChanges:
             _Version(self._current.id, self._name_today),
             *(_Version(each.version.id, each.name) for each in counting if each.can_be_matched),
         ]
-        self._has_other_columns = any(each.lacks_a_column or not each.can_be_matched for each in earlier)
+        self._has_other_columns = any(each.lacked_columns or not each.can_be_matched for each in earlier)
         used_earlier = ([*each.version.columns, *each.renamed.values()] for each in earlier)
         used = chain(prompt.columns, self._current.columns, *used_earlier)
         self._columns = {column for name in set(used) for column in alike(name, intake.columns)}

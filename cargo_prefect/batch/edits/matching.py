@@ -8,12 +8,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
 
 from cargo_prefect.batch.answers import Answer, Policy
 from cargo_prefect.batch.definition import Definition, PromptVersion
-from cargo_prefect.batch.edits.earlier import EarlierPrompt, earlier_prompts, name_of_cells, names_as_given
+from cargo_prefect.batch.edits.earlier import (
+    EarlierPrompt,
+    earlier_prompts,
+    name_if_wholly_corrected,
+    name_of_cells,
+    names_as_given,
+    unparsed_values,
+)
 from cargo_prefect.batch.edits.formats import Changes, FormatChanges
+from cargo_prefect.batch.edits.history import RowHistory, RowPrompt
 from cargo_prefect.batch.intake import Intake, Row
 from cargo_prefect.batch.journal.job import Job
 from cargo_prefect.batch.journal.links import Link, Links, link_name
@@ -22,8 +29,6 @@ from cargo_prefect.batch.keys import keyer
 from cargo_prefect.batch.options import OnChange
 from cargo_prefect.batch.spool import Spool
 from cargo_prefect.records import Prompt
-
-_STRICTNESS: tuple[OnChange, ...] = ("reuse", "stop", "ask_again")
 
 
 @dataclass
@@ -45,8 +50,6 @@ class Matches:
     """The keys of those rows."""
     rendering_changed: bool = False
     """Whether the same cells make another prompt, as a function or an earlier step's model was edited."""
-    showed_answers_otherwise: set[str] = field(default_factory=set)
-    """The ids of the versions that are only now found to have done so."""
     formatted: int = 0
     """Prompts that have an answer only under other number formats, about which the user has not decided."""
     reuses_formats: bool = False
@@ -79,41 +82,6 @@ class _Page:
     new_links: set[Link] = field(default_factory=set)
     reused: dict[int, set[bytes]] = field(default_factory=dict)
     undecided: list[tuple[int, PromptVersion]] = field(default_factory=list)
-
-
-class _Step(NamedTuple):
-    """A row's prompt under one version."""
-
-    version: str
-    keys: set[bytes]
-    choice: OnChange
-    """The strictest choice at the edits between it and today's prompt."""
-
-
-@dataclass
-class _History:
-    """The prompts that one row has had, from today's back to some version."""
-
-    steps: list[_Step]
-    first_choice: OnChange | None = None
-    """What `on_prompt_change` said at the edit that gave the row today's prompt."""
-
-    @property
-    def choice(self) -> OnChange:
-        return self.steps[-1].choice
-
-    def go_back(self, earlier: EarlierPrompt, keys: set[bytes]) -> None:
-        version = earlier.version
-        if earlier.was_only_widened and len(keys) <= 1:  # It never saw the row, so it has only a name.
-            return
-        # If the row had this prompt again later, the edits in between were undone.
-        choice = next((step.choice for step in self.steps if not keys.isdisjoint(step.keys)), None)
-        if choice is None:
-            choice = max(self.choice, version.choice, key=_STRICTNESS.index)
-            self.first_choice = self.first_choice or (
-                "stop" if earlier.ended_with_its_agent else version.choice
-            )
-        self.steps.append(_Step(version.id, keys, choice))
 
 
 def match(
@@ -150,7 +118,7 @@ class _Matcher:
         self._formats, self._reused_formats = formats, reused_formats
         self._job, self._links, self._policy = job, Links(job), policy
         self._prompt, self._intake, self._current = prompt, intake, definition.current
-        self._earlier = earlier_prompts(definition, intake.columns)
+        self._earlier, self._reuses = earlier_prompts(definition, intake.columns), definition.reuses
         alike = (version.salt for version in definition.earlier if version.answers_like(self._current))
         self._other_salts = set(alike) - {self._current.salt}
         self._open: set[bytes] = set()
@@ -208,6 +176,8 @@ class _Matcher:
         new = {(name, key) for name, key in pairs if key not in made[name]}
         self._matches.rendering_changed |= any(made[name] for name, _ in new)
         page.new_links |= new
+        if self._intake.has_earlier_answers:
+            page.new_links.update(self._links_for_later_models(rows, names))
         return page
 
     def _links_from_cells(self, rows: list[Row], names: list[bytes]) -> Iterator[Link]:
@@ -218,6 +188,15 @@ class _Matcher:
         if self._intake.has_earlier_answers:
             for row, name in zip(rows, names, strict=True):
                 yield from ((given, name) for given in names_as_given(self._current, row))
+
+    def _links_for_later_models(self, rows: list[Row], names: list[bytes]) -> Iterator[Link]:
+        """Links that are read only after an earlier step's model, or this step's prompt, is edited."""
+        version = self._current
+        for row, name in zip(rows, names, strict=True):
+            if if_whole := name_if_wholly_corrected(version, row):
+                yield if_whole, name
+            if values := unparsed_values(row, version.columns):
+                yield _made_from(version, name if version.template else name_of_cells(version, row)), values
 
     def _add_kept(self, page: _Page, names: dict[int, bytes], found: Mapping[int, set[bytes]]) -> None:
         """To keys that have no answer, add those whose answers were kept when a number format changed."""
@@ -230,7 +209,7 @@ class _Matcher:
     def _find_earlier(self, page: _Page) -> None:
         """Take the rows that lack a usable answer back through the job's versions."""
         histories = {
-            at: _History([_Step(self._current.id, keys, "reuse")])
+            at: RowHistory([RowPrompt(self._current.id, keys, "reuse")])
             for at, keys in enumerate(page.same if self._earlier else ())
             if not any(not self._policy.is_expired(each) for each in self._valid(keys, page))
         }
@@ -244,7 +223,7 @@ class _Matcher:
             paid = {
                 at: {key for key in found[at] - page.same[at] if self._is_paid({key}, page)} for at in names
             }
-            if earlier.lacks_a_column:
+            if earlier.lacked_columns:
                 self._keep_for_first_takers(page, names, paid, histories)
             reusing = {at: name for at, name in names.items() if histories[at].choice == "reuse"}
             if earlier.has_another_column:
@@ -259,9 +238,31 @@ class _Matcher:
                 for at, history in histories.items()
                 if history.first_choice != "ask_again" and not any(self._valid(page.reused.get(at, ()), page))
             }
+        if self._intake.has_earlier_answers:
+            self._find_reused_before(page, {at: histories[at] for at in histories.keys() - page.reused})
+
+    def _find_reused_before(self, page: _Page, histories: dict[int, RowHistory]) -> None:
+        """Give rows that found no answer the one that they reused under an earlier version.
+
+        Once an earlier step has answered a row anew, the version that paid may no longer know it.
+        """
+        for earlier in (each for each in self._earlier if not each.lacked_columns):
+            version = earlier.version
+            steps = {at: step for at, each in histories.items() if (step := each.under(version.id))}
+            names = {at: {reuse_name(version.id, key) for key in step.keys} for at, step in steps.items()}
+            linked = self._links.spread(names, 1)
+            self._load(page, linked.values())
+            for at, step in steps.items():
+                if step.choice == "ask_again" or at in page.reused or not linked[at].isdisjoint(step.keys):
+                    continue
+                if keys := {key for key in linked[at] if self._is_paid({key}, page)}:
+                    if step.choice == "reuse":
+                        page.reused[at] = keys
+                    else:
+                        page.undecided.append((at, version))
 
     def _find_rows(
-        self, earlier: EarlierPrompt, page: _Page, histories: dict[int, _History]
+        self, earlier: EarlierPrompt, page: _Page, histories: dict[int, RowHistory]
     ) -> tuple[dict[int, bytes], dict[int, set[bytes]]]:
         """Each row's name under an earlier prompt, and its keys there."""
         # A function's row leads to a standard key, which leads on as a template's does.
@@ -274,18 +275,19 @@ class _Matcher:
         if self._intake.has_earlier_answers:
             # An earlier step's model may have shown the same answer in another way then.
             noted = self._asked_as_given(earlier, page, pairs)
-            if earlier.version.showed_answers_otherwise:  # Today's values may be those of another row then.
-                names, found = {}, {}
-            elif any(found[at].isdisjoint(its_names) for at, its_names in noted.items()):
-                self._matches.showed_answers_otherwise.add(earlier.version.id)
+            for at in self._only_look_alike(earlier, page, {at: names[at] for at in names.keys() - noted}):
+                names[at], found[at] = earlier.names_as_given(page.rows[at])[0], set()
             names |= {at: min(its_names) for at, its_names in noted.items()}
             found |= self._links.spread(noted, steps)
         self._load(page, found.values())
         self._add_kept(page, names, found)
         if earlier.has_another_column:
             # That column may have changed or left the input, since a past run noted the row's name.
+            # A version that lacked a column which this and today's both read did not tell those rows apart.
+            lacked = earlier.lacked_columns
+            too_vague = {each.version.id for each in self._earlier if each.lacked_columns - lacked}
             notes = {
-                at: {_asked_as(earlier, version, key) for version, keys, _ in history.steps for key in keys}
+                at: {_asked_as(earlier, version, key) for version, key in history.keys_but(too_vague)}
                 for at, history in histories.items()
                 if not self._is_paid(found.get(at, set()), page)
             }
@@ -305,12 +307,20 @@ class _Matcher:
         asked = {at: next(filter(None, map(linked.get, names)), None) for at, names in given.items()}
         return {at: keys for at, keys in asked.items() if keys}
 
+    def _only_look_alike(self, earlier: EarlierPrompt, page: _Page, names: dict[int, bytes]) -> Iterator[int]:
+        """The rows whose earlier answers show as others did then, although the agent wrote other values."""
+        marks = {at: _made_from(earlier.version, name) for at, name in names.items()}
+        known = self._links.follow(marks.values())
+        for at, mark in marks.items():
+            if known[mark] and earlier.unparsed_values(page.rows[at]) not in {None, *known[mark]}:
+                yield at
+
     def _keep_for_first_takers(
         self,
         page: _Page,
         names: dict[int, bytes],
         paid: dict[int, set[bytes]],
-        histories: dict[int, _History],
+        histories: dict[int, RowHistory],
     ) -> None:
         """Let an answer that never saw one of today's columns pass only to the rows that first took it.
 
@@ -351,26 +361,32 @@ class _Matcher:
                 page.reused.setdefault(at, set())
 
     def _find_conflicting_reuse(self, page: _Page) -> None:
-        """Find rows that share today's prompt, but would reuse different answers.
+        """Find rows that share today's prompt, but would not all reuse the same answer.
 
         A function, or an earlier step's model, may show less of the same columns than it did. Each row is
         compared only once, since it may find a nearer answer later.
         """
-        if not (self._prompt.function or self._intake.has_earlier_answers):
+        if not (self._reuses and (self._prompt.function or self._intake.has_earlier_answers)):
             return
-        version, places = self._current, [at for at, keys in page.reused.items() if keys]
-        marks = {at: link_name("compared", "", names_as_given(version, page.rows[at])[0]) for at in places}
+        version = self._current
+        marks = {
+            at: link_name("compared", "", names_as_given(version, row)[0])
+            for at, row in enumerate(page.rows)
+            if at in page.reused or not self._is_paid(page.same[at], page)
+        }
         compared = self._links.follow(marks.values())
-        taken = {at: reuse_name(version.id, page.keys[at]) for at in places if not compared[marks[at]]}
+        taken = {at: reuse_name(version.id, page.keys[at]) for at in marks if not compared[marks[at]]}
         linked = self._links.follow(taken.values())
         self._load(page, linked.values())
         for at in taken:
-            name, keys = page.names[at], page.reused[at]
-            page.new_links.add((marks[at], name))
-            if already := linked[taken[at]]:
-                differs = _answers_of(keys, page).isdisjoint(_answers_of(already, page))
+            name, keys = page.names[at], page.reused.get(at, set())
+            if keys:
+                page.new_links.add((marks[at], name))
+            if already := linked[taken[at]]:  # A later row shares that answer, unless it has another.
+                differs = bool(keys) and _answers_of(keys, page).isdisjoint(_answers_of(already, page))
             else:
-                differs = keys.isdisjoint(self._first_reused.setdefault(name, tuple(keys)))
+                first = self._first_reused.setdefault(name, tuple(keys))
+                differs = bool(keys or first) and keys.isdisjoint(first)
             if differs:
                 self._matches.ambiguous.add(name)
 
@@ -430,3 +446,8 @@ def _answers_of(keys: set[bytes], page: _Page) -> set[object]:
 def _asked_as(earlier: EarlierPrompt, version: str, key: bytes) -> bytes:
     """The name of the link from a row's standard key under `version` to its name under `earlier`."""
     return link_name(f"asked as {earlier.version.id}", version, key)
+
+
+def _made_from(version: PromptVersion, name: bytes) -> bytes:
+    """The name of the link from a row's name under `version` to its `unparsed_values`."""
+    return link_name("made from", version.id, name)

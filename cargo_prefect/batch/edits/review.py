@@ -97,9 +97,6 @@ class Edits:
         if renders_anew := matches.rendering_changed:
             definition = asking.revise(before, rendering_changed=True)
             matches = await self._match(definition, intake)
-        if matches.showed_answers_otherwise:
-            definition = definition.changing(matches.showed_answers_otherwise, showed_answers_otherwise=True)
-            matches = await self._match(definition, intake)
         tried = {version.id for version in before.earlier if version.was_only_tried}
         await self._refuse_to_pay_again(definition, matches, intake, tried)
         if matches.reuses_formats and self.is_cut_short:

@@ -7,6 +7,8 @@ A link leads from a name to a key. Links are only ever added, so two journals' l
 | A prompt's key in standard spelling | Its keys as they were spelt |
 | A digest of a row's cells | The standard key of what a prompt function made of them |
 | The same in a chain, with earlier answers as the agent gave them | The standard key of the row's prompt |
+| A digest of a chain row's name | A digest of the values that the agent gave in those earlier answers |
+| A digest of a row's cells, once its reused answer is compared with others' | Its standard key |
 | A digest of a row's key and its prompt's version | The keys whose answers it reuses |
 | The same, with an earlier version that had another column | The row's name under that version |
 | A digest of an earlier prompt's name | The standard keys of the rows that took over its answer |
