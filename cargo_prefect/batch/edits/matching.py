@@ -196,7 +196,7 @@ class _Matcher:
             if if_whole := name_if_wholly_corrected(version, row):
                 yield if_whole, name
             if values := unparsed_values(row, version.columns):
-                yield _made_from(version, name if version.template else name_of_cells(version, row)), values
+                yield _made_from(name if version.template else name_of_cells(version, row)), values
 
     def _add_kept(self, page: _Page, names: dict[int, bytes], found: Mapping[int, set[bytes]]) -> None:
         """To keys that have no answer, add those whose answers were kept when a number format changed."""
@@ -309,7 +309,7 @@ class _Matcher:
 
     def _only_look_alike(self, earlier: EarlierPrompt, page: _Page, names: dict[int, bytes]) -> Iterator[int]:
         """The rows whose earlier answers show as others did then, although the agent wrote other values."""
-        marks = {at: _made_from(earlier.version, name) for at, name in names.items()}
+        marks = {at: _made_from(name) for at, name in names.items()}
         known = self._links.follow(marks.values())
         for at, mark in marks.items():
             if known[mark] and earlier.unparsed_values(page.rows[at]) not in {None, *known[mark]}:
@@ -448,6 +448,6 @@ def _asked_as(earlier: EarlierPrompt, version: str, key: bytes) -> bytes:
     return link_name(f"asked as {earlier.version.id}", version, key)
 
 
-def _made_from(version: PromptVersion, name: bytes) -> bytes:
-    """The name of the link from a row's name under `version` to its `unparsed_values`."""
-    return link_name("made from", version.id, name)
+def _made_from(name: bytes) -> bytes:
+    """The name of the link from a row's name to its `unparsed_values`, under any version."""
+    return link_name("made from", "", name)
