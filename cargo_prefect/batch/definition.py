@@ -1,7 +1,7 @@
 """What a job asks and of which agent settings, kept so that the next run can tell what was edited."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,6 +12,7 @@ from cargo_prefect.batch.options import OnChange
 from cargo_prefect.chat.handle import digest
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.records import names
+from cargo_prefect.records.prompt_function import source_of
 
 # Named one by one, so that a field which Cargo adds to every release does not look like a change.
 _SHAPES_ANSWERS = [
@@ -42,7 +43,7 @@ class PromptVersion(BaseModel, frozen=True):
     source: str | None = None
     """A digest of a function's own code, which need not change when its prompts do."""
     upstream: str | None = None
-    """In a chain, a digest of the schemas of the answers that it reads, which need not change a prompt."""
+    """In a chain, a digest of the models of the answers that it reads, which need not change a prompt."""
     columns: tuple[str, ...]
     """What the prompt depends on."""
     optional: tuple[str, ...] = ()
@@ -124,6 +125,21 @@ def salt_for(generation: str, schema: OutputSchema | None) -> str:
 
 def shape_of(schema: OutputSchema | None) -> str | None:
     return schema.shape if schema else None
+
+
+def model_digest(schema: OutputSchema | None) -> str:
+    """A digest of what decides how an answer is shown: its schema, and its model's own code."""
+    code = _code_in(schema.model.__pydantic_core_schema__) if schema and schema.model else ()
+    return digest(schema and schema.written, sorted(set(code)))
+
+
+def _code_in(part: Any) -> Iterator[str]:
+    """The source of each of the user's classes and functions in a part of Pydantic's core schema."""
+    if isinstance(part, dict | list | tuple):
+        for each in part.values() if isinstance(part, dict) else part:
+            yield from _code_in(each)
+    elif callable(part) and not str(getattr(part, "__module__", "")).startswith("pydantic"):
+        yield source_of(part)
 
 
 def settings_digests(release: Release) -> tuple[str, str]:

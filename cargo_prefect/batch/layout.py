@@ -39,6 +39,7 @@ class Step:
         corrections: Records | None,
         filters_on: Collection[str],
         limit: int | None,
+        model: str,
     ) -> None:
         """
         Args:
@@ -48,8 +49,9 @@ class Step:
             corrections: If there are any, a column marks the corrected rows.
             filters_on: The columns that its `where` has asked for.
             limit: Its `limit`, if that may have cut its input short.
+            model: The `model_digest` of its schema.
         """
-        self.filters_on, self.limit = filters_on, limit
+        self.filters_on, self.limit, self.model = filters_on, limit, model
         self.prefix, self.reads, self.corrections = prefix, reads, corrections
         has_corrections = corrections is not None
         self.status, self.answer, self.error = (prefix + name for name in ("status", "answer", "error"))

@@ -16,7 +16,7 @@ from cargo_prefect.batch.answers import Policy, merge
 from cargo_prefect.batch.attempt import RunIdentity
 from cargo_prefect.batch.cancel import Cancellations
 from cargo_prefect.batch.corrections import Corrections, read_corrections
-from cargo_prefect.batch.definition import Definition, settings_digests
+from cargo_prefect.batch.definition import Definition, model_digest, settings_digests
 from cargo_prefect.batch.edits.matching import Matches
 from cargo_prefect.batch.edits.review import Edits, Review
 from cargo_prefect.batch.engine import FLOW_CANCELLED, JOB_CANCELLED, Engine
@@ -381,6 +381,7 @@ async def open_session(
             corrections=request.corrections,
             filters_on=selection.columns,
             limit=request.limit if intake.total + intake.total_skipped == request.limit else None,
+            model=await asyncio.to_thread(model_digest, schema),
         )
         layout = await asyncio.to_thread(destination.lay_out, earlier or Layout(intake.columns), step, intake)
         edits.is_cut_short = any(each.limit is not None for each in layout.steps)

@@ -9,10 +9,12 @@ from functools import partial
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, field_serializer
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, create_model, field_serializer
 
 from cargo_prefect import BatchResult, InputError, Query, Table
 from cargo_prefect.api.errors import PromptChangedError
+from cargo_prefect.batch.definition import model_digest
+from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.send import send_once
 from cargo_prefect.chat.wait import wait_for_reply
 from cargo_prefect.emulator import Answer, Quirks, default_answer
@@ -450,13 +452,33 @@ async def test_rows_that_differed_only_in_a_dropped_field_are_asked_once_more(
     assert shown(results[0]) == shown(results[1]) == ['{"score": 7}'] * 2
 
 
-@pytest.mark.parametrize("answered", [1, 3])
-async def test_rows_that_an_edited_function_no_longer_tells_apart_are_asked_once_more(night, cargo, answered):
-    cargo.configure(responder=named)
-    await night(companies(answered), prompt=lambda row: row["Company"])
+@pytest.mark.parametrize("failing", [(), ("Company 1", "Company 2")])
+async def test_rows_that_an_edited_function_no_longer_tells_apart_are_asked_once_more(night, cargo, failing):
+    cargo.configure(responder=lambda q: Answer(error="Overloaded.") if q.prompt in failing else q.prompt)
+    await night(companies(3), prompt=lambda row: row["Company"], max_failure_rate=1)
     result = await night(companies(3), prompt=lambda row: row["Company"][:7], on_prompt_change="reuse")
 
     assert (result.sent, shown(result)) == (1, ["Company"] * 3)
+
+
+async def test_a_new_row_that_shares_a_reworded_functions_prompt_pays_for_nothing(night, cargo):
+    for count, word in ((1, "A"), (2, "B"), (3, "B"), (3, "C")):
+        await night(companies(count), prompt=lambda row, word=word: word + row["Company"][:7], **REUSE)
+
+    assert len(cargo.ledger()) == 1
+
+
+async def test_other_words_that_an_unchanged_model_reads_alike_are_the_same_answer(night, cargo):
+    class Sector(BaseModel):
+        sector: Annotated[str, AfterValidator(str.lower)]
+
+    spellings = iter(["SaaS", "saas"])
+    cargo.configure(responder=lambda question: {"sector": next(spellings)} if question.schema else None)
+    for word in "AB":
+        fit = await night(companies(1), output_schema=Sector, column_prefix="fit_", max_age=0.001)
+        await night(fit, prompt=word + " {Company}: {fit_answer.sector}", job="advice", **REUSE)
+
+    assert (next(spellings, None), len(cargo.ledger())) == (None, 3)
 
 
 async def test_a_correction_that_a_new_validator_agrees_with_keeps_its_answer(night, cargo):
@@ -542,3 +564,14 @@ async def test_an_edit_of_a_model_that_a_step_does_not_read_gives_up_none_of_its
     await chain(1, Named, "Mail ", "ask_again")
 
     assert (await chain(3, Named, "Write ", "reuse")).sent == 0
+
+
+def test_a_models_digest_shows_an_edit_that_its_schema_does_not():
+    models = [
+        create_model("Score", score=Annotated[int, AfterValidator(lambda score: score * 10)]),
+        create_model("Score", score=Annotated[int, AfterValidator(lambda score: score * 100)]),
+    ]
+    before, after = map(OutputSchema, models)
+
+    assert before.written == after.written
+    assert model_digest(OutputSchema(models[0])) == model_digest(before) != model_digest(after)

@@ -136,6 +136,10 @@ class EarlierPrompt:
             return None
         return self._key_of(self._template.standardise(row, text)), self._key_of(text)
 
+    def has_prompt_for(self, row: Row, keys: set[bytes]) -> bool:
+        """Whether the row's `keys` here are those of a prompt. A function that never saw it left none."""
+        return self._template is not None or keys != set(self.name(row) or ())
+
     def names_as_given(self, row: Row) -> list[bytes]:
         return names_as_given(self.version, row, self._todays_columns)
 

@@ -4,6 +4,7 @@ A row without an answer goes back through the job's versions, newest first, and 
 it finds. It may do so only if the user chose `reuse` at every edit on the way that changed its prompt.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -82,6 +83,8 @@ class _Page:
     new_links: set[Link] = field(default_factory=set)
     reused: dict[int, set[bytes]] = field(default_factory=dict)
     undecided: list[tuple[int, PromptVersion]] = field(default_factory=list)
+    was_paid: defaultdict[int, dict[str, bool]] = field(default_factory=lambda: defaultdict(dict))
+    """For each row, whether it has an answer under each version that is known to have a prompt for it."""
 
 
 def match(
@@ -124,6 +127,7 @@ class _Matcher:
         self._open: set[bytes] = set()
         self._first_asked_as: dict[bytes, bytes] = {}
         self._first_reused: dict[bytes, tuple[bytes, ...]] = {}
+        self._first_was_paid: dict[tuple[bytes, str], bool] = {}
         self._asked_apart: set[bytes] = set()
         self._answered_as: set[bytes] = set()
         self._matches = Matches(self._current.id)
@@ -228,6 +232,9 @@ class _Matcher:
             reusing = {at: name for at, name in names.items() if histories[at].choice == "reuse"}
             if earlier.has_another_column:
                 self._find_ambiguous(earlier, page, reusing, paid)
+            for at in reusing:
+                if paid[at] or earlier.has_prompt_for(page.rows[at], found[at]):
+                    page.was_paid[at][earlier.version.id] = bool(paid[at])
             for at, keys in paid.items():
                 if keys and at in reusing:
                     page.reused.setdefault(at, set()).update(keys)
@@ -238,13 +245,12 @@ class _Matcher:
                 for at, history in histories.items()
                 if history.first_choice != "ask_again" and not any(self._valid(page.reused.get(at, ()), page))
             }
-        if self._intake.has_earlier_answers:
-            self._find_reused_before(page, {at: histories[at] for at in histories.keys() - page.reused})
+        self._find_reused_before(page, {at: histories[at] for at in histories.keys() - page.reused})
 
     def _find_reused_before(self, page: _Page, histories: dict[int, RowHistory]) -> None:
         """Give rows that found no answer the one that they reused under an earlier version.
 
-        Once an earlier step has answered a row anew, the version that paid may no longer know it.
+        The version that paid may not know a row that came later, or that an earlier step answered anew.
         """
         for earlier in (each for each in self._earlier if not each.lacked_columns):
             version = earlier.version
@@ -308,7 +314,12 @@ class _Matcher:
         return {at: keys for at, keys in asked.items() if keys}
 
     def _only_look_alike(self, earlier: EarlierPrompt, page: _Page, names: dict[int, bytes]) -> Iterator[int]:
-        """The rows whose earlier answers show as others did then, although the agent wrote other values."""
+        """The rows whose earlier answers show as others did then, although the agent wrote other values.
+
+        With the same model, such values mean the same.
+        """
+        if earlier.version.upstream == self._current.upstream:
+            return
         marks = {at: _made_from(name) for at, name in names.items()}
         known = self._links.follow(marks.values())
         for at, mark in marks.items():
@@ -385,8 +396,9 @@ class _Matcher:
             if already := linked[taken[at]]:  # A later row shares that answer, unless it has another.
                 differs = bool(keys) and _answers_of(keys, page).isdisjoint(_answers_of(already, page))
             else:
-                first = self._first_reused.setdefault(name, tuple(keys))
-                differs = bool(keys or first) and keys.isdisjoint(first)
+                differs = bool(keys) and keys.isdisjoint(self._first_reused.setdefault(name, tuple(keys)))
+                for earlier, is_paid in page.was_paid[at].items():
+                    differs |= self._first_was_paid.setdefault((name, earlier), is_paid) != is_paid
             if differs:
                 self._matches.ambiguous.add(name)
 

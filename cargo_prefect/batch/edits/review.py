@@ -217,8 +217,8 @@ class Edits:
 
     def _asking(self, intake: Intake, generation: str, reuses_agent: bool) -> Asking:
         prompt, salt = self.prompt, salt_for(generation, self.schema)
-        schemas = [
-            step.schema
+        models = [
+            step.model
             for step in self._earlier_steps
             if any(is_within(column, step.answer) for column in prompt.columns)
         ]
@@ -226,7 +226,7 @@ class Edits:
             id=digest(prompt.template, prompt.columns, salt)[:16],
             template=prompt.template,
             source=digest(prompt.function.source)[:16] if prompt.function else None,
-            upstream=digest(schemas)[:16] if schemas else None,
+            upstream=digest(models)[:16] if models else None,
             columns=prompt.columns,
             optional=tuple(sorted(intake.sparse_columns.intersection(prompt.columns))),
             shape=shape_of(self.schema),
