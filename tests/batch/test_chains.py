@@ -12,7 +12,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, create_model, field_serializer
 
 from cargo_prefect import BatchResult, InputError, Query, Table
-from cargo_prefect.api.errors import PromptChangedError
+from cargo_prefect.api.errors import BatchError, PromptChangedError
 from cargo_prefect.batch.definition import model_digest
 from cargo_prefect.chat.schema import OutputSchema
 from cargo_prefect.chat.send import send_once
@@ -540,6 +540,17 @@ async def test_a_row_keeps_its_answer_when_its_correction_becomes_the_whole_earl
         await night(fit, prompt="{Company}: {fit_answer}", job="advice", **REUSE)
 
     assert len(cargo.ledger()) == 4
+
+
+async def test_rows_that_were_to_be_asked_together_keep_their_own_answers_if_they_never_were(night, cargo):
+    cargo.configure(responder=named)
+    bo, bea = ({"Company": name, "Tier": "x"} for name in ("Bo", "Bea"))
+    await night([bo], prompt="A {Company} {Tier}")
+    await night([bea, bo], prompt="B {Company} {Tier}", **REUSE)
+    with pytest.raises(BatchError, match="cap"):
+        await night([bea, bo], prompt=lambda row: row["Company"][0], max_credits=0, **REUSE)
+
+    assert shown(await night([bea, bo], prompt="D {Company}", **REUSE)) == ["B Bea x", "A Bo x"]
 
 
 async def test_a_shorter_prompt_in_between_does_not_give_a_row_anothers_answer(night, cargo):

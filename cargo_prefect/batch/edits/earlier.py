@@ -114,6 +114,12 @@ class EarlierPrompt:
         today = version.model_copy(update={"columns": self._todays_columns})
         self.lacked_columns = set(current.columns_not_in(today.columns))
         """Those of today's prompt that it did not read."""
+        self.shared_columns = {
+            column
+            for column in current.columns
+            if any(is_within(column, own) or is_within(own, column) for own in today.columns)
+        }
+        """Those that it read, if only in part."""
         self.has_another_column = bool(today.columns_not_in(current.columns))
         self.was_only_widened = bool(
             version.source

@@ -290,8 +290,8 @@ class _Matcher:
         if earlier.has_another_column:
             # That column may have changed or left the input, since a past run noted the row's name.
             # A version that lacked a column which this and today's both read did not tell those rows apart.
-            lacked = earlier.lacked_columns
-            too_vague = {each.version.id for each in self._earlier if each.lacked_columns - lacked}
+            shared = earlier.shared_columns
+            too_vague = {each.version.id for each in self._earlier if each.lacked_columns & shared}
             notes = {
                 at: {_asked_as(earlier, version, key) for version, key in history.keys_but(too_vague)}
                 for at, history in histories.items()
@@ -370,6 +370,8 @@ class _Matcher:
             if has_a_second_answer or (note in self._asked_apart and note in self._answered_as):
                 self._matches.ambiguous.add(page.names[at])
                 page.reused.setdefault(at, set())
+                # With two names, the note leads no later version to one row's answer.
+                page.new_links |= {(note, names[at]), (note, self._first_asked_as[note])}
 
     def _find_conflicting_reuse(self, page: _Page) -> None:
         """Find rows that share today's prompt, but would not all reuse the same answer.
