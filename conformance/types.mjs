@@ -11,7 +11,7 @@ const PRELUDE = [
 ];
 // The SDK's result types map over the `ai` package's recursive JSON type (a part's provider metadata), which
 // the compiler gives up on. That says nothing of the value; the self-check shows that parts are still checked.
-const TOO_DEEP = 2589;
+const SEEMS_CIRCULAR = 5114;
 const OPTIONS = {
   strict: true,
   noEmit: true,
@@ -54,7 +54,7 @@ export function complaints(cases) {
   const found = cases.map(() => undefined);
   for (const diagnostic of diagnostics(file)) {
     const { code, fileName, pos, startPosition } = diagnostic;
-    if (code === TOO_DEEP) continue;
+    if (code === SEEMS_CIRCULAR) continue;
     const index = fileName && resolve(fileName) === file ? startPosition.line - PRELUDE.length : -1;
     if (index < 0) throw new Error(`The vendor's types did not load: ${message(diagnostic)}`);
     found[index] ??= `at \`${text.slice(pos, pos + 60).split("\n")[0]}\`: ${message(diagnostic)}`;
